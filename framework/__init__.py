@@ -1,0 +1,27 @@
+"""Stillhouse: knowledge distillation and sharpness-aware training on one TensorFlow engine.
+
+`__init__.pyi` lists the public API. A name is imported on first use, so a tool that only reads run folders never
+loads TensorFlow.
+"""
+
+import ast
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+_MODULE_OF = {
+    alias.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
+}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'framework' has no attribute '{name}'")
+    return getattr(importlib.import_module(f".{_MODULE_OF[name]}", __name__), name)

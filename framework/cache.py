@@ -1,0 +1,63 @@
+"""Work that is done once and shared by runs: downloads, indexes, verdicts and trained teachers."""
+
+import atexit
+import contextlib
+import contextvars
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .files import PARTIAL_PREFIX, sync, writing
+from .locks import locked
+
+_dry_run = contextvars.ContextVar("dry_run", default=False)
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("STILLHOUSE_CACHE") or "~/.cache/stillhouse").expanduser().absolute()
+
+
+def cached(kind: str, key: str, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir) -> Path:
+    """The folder that `build` fills, made once even when several processes ask together, and again if not whole."""
+    folder = cache_root() / kind / key
+    if is_whole(folder):
+        return folder
+    if is_dry_run():
+        scratch = Path(tempfile.mkdtemp(prefix="stillhouse-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        build(scratch)
+        return scratch
+    with locked(folder.with_name(f".{key}.lock"), wait=True), writing(folder):
+        if not is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            _fill(folder, build)
+    return folder
+
+
+def _fill(folder: Path, build: Callable[[Path], None]) -> None:
+    partial = folder.with_name(PARTIAL_PREFIX + folder.name)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        build(partial)
+        for path in partial.rglob("*"):
+            sync(path)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """Within this block the cache is read but not written."""
+    token = _dry_run.set(True)
+    try:
+        yield
+    finally:
+        _dry_run.reset(token)
+
+
+def is_dry_run() -> bool:
+    return _dry_run.get()

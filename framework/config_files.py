@@ -1,0 +1,55 @@
+"""Reading experiment files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from .discovery import blamed_on, run_file
+from .errors import InputError, suggest
+from .files import digest
+from .quiet import load_tensorflow
+from .run_folder import read_versioned
+from .sources import INSTALL_ROOT
+
+SHIPPED = INSTALL_ROOT / "experiments"
+
+
+@dataclass(frozen=True)
+class ExperimentFile:
+    """`FILE` or `FILE:ARGUMENT`. `experiments/NAME.py` falls back to the shipped experiment of that name."""
+
+    path: Path
+    argument: str | None
+
+    @classmethod
+    def find(cls, spec: str | Path) -> "ExperimentFile":
+        name, colon, argument = str(spec).partition(".py:")
+        path = Path(f"{name}.py" if colon else name).expanduser()
+        if not path.is_file() and path.parent == Path("experiments") and (SHIPPED / path.name).is_file():
+            path = SHIPPED / path.name
+        if not path.is_file():
+            folders = [path.parent, SHIPPED] if path.parent == Path("experiments") else [path.parent]
+            nearby = {file.name for folder in folders for file in folder.glob("[!_]*.py")}
+            raise InputError(f"there is no experiment file {path}. {suggest(path.name, nearby)}")
+        return cls(path.absolute(), argument if colon else None)
+
+    def call(self, function: str, *arguments: str) -> object:
+        """What a function of the file returns."""
+        load_tensorflow()  # The file may define plugins, and then imports it.
+        with blamed_on(f"the experiment file {self.path}"):
+            module = run_file(self.path, f"_stillhouse_experiment_{digest(str(self.path))[:12]}")
+            if not hasattr(module, function):
+                raise InputError(f"there is no function {function}(). Define one.")
+            return getattr(module, function)(*arguments)
+
+
+def load_config(spec: str | Path) -> ConfigDict:
+    """The config of an experiment file, or of a run's config.json."""
+    file = ExperimentFile.find(spec)
+    if file.path.suffix == ".json":
+        return ConfigDict(read_versioned(file.path), type_safe=False)
+    config = file.call("get_config", *([] if file.argument is None else [file.argument]))
+    if not isinstance(config, ConfigDict | dict):
+        raise InputError(f"get_config() of {file.path} returned {type(config).__name__}. Return a ConfigDict.")
+    return ConfigDict(config.to_dict() if isinstance(config, ConfigDict) else config, type_safe=False)

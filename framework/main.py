@@ -1,0 +1,50 @@
+"""Trains, evaluates or checks an experiment, or lists the plugins.
+
+python -m framework.main --config=experiments/cifar_kd.py [--config.KEY=VALUE ...] [--flagfile=FILE]
+"""
+
+import json
+from pathlib import Path
+
+from absl import flags
+
+from .commands import config_from_flags, run_command
+from .errors import InputError
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("config", None, "The experiment file, or a run's config.json.", flag_values=FLAGS)
+flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/<experiment>-<hash>.", flag_values=FLAGS)
+flags.DEFINE_enum("mode", "train", ["train", "eval", "check", "list"], "What to do.", flag_values=FLAGS)
+flags.DEFINE_integer("stop_at_step", None, "Save and exit after this step.", lower_bound=0, flag_values=FLAGS)
+
+
+def main(arguments: list[str], overrides: dict[str, str]) -> None:
+    # The engine is imported late: the signal handlers must be in place during TensorFlow's slow import.
+    if arguments:
+        raise InputError(f"'{arguments[0]}' belongs to no flag. Write --name=value, and lists as a,b,c.")
+    workdir = Path(FLAGS.workdir).expanduser() if FLAGS.workdir else None
+    spec = FLAGS.config or (workdir and (workdir / "config.json").is_file() and str(workdir / "config.json"))
+    if FLAGS.mode == "list":
+        from .listing import describe_plugins
+
+        print(describe_plugins(config_from_flags(spec, overrides)["plugins"] if spec else overrides.get("plugins", ())))
+        return
+    if not spec:
+        raise InputError("no experiment was given. Pass one, such as --config=experiments/quickstart.py.")
+    config = config_from_flags(spec, overrides)
+
+    from . import api
+    from .cluster import current_cluster
+
+    if FLAGS.mode == "check":
+        result = json.dumps(api.check(config, workdir, source=spec), indent=2, default=str)
+    elif FLAGS.mode == "eval":
+        result = json.dumps(api.evaluate(config, workdir, source=spec))
+    else:
+        result = json.dumps(api.train(config, workdir, stop_at_step=FLAGS.stop_at_step, source=spec))
+    if current_cluster().is_chief:
+        print(result)
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS)

@@ -1,0 +1,41 @@
+"""Loading TensorFlow without its start-up chatter."""
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_CHATTER = re.compile(
+    rb"^(WARNING: All log messages before absl|[IW]\d{4} \d\d:\d\d|To enable the following instructions)"
+    rb"|Unable to register cu\w+ factory|failed call to cuInit: .*(\(303\)|NO_DEVICE)"
+)
+
+
+def load_tensorflow() -> None:
+    """Imports TensorFlow, hiding notices and warnings but not errors. Setting TF_CPP_MIN_LOG_LEVEL shows them again."""
+    if "tensorflow" in sys.modules:
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    with without_chatter():
+        importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
+
+
+@contextlib.contextmanager
+def without_chatter() -> Iterator[None]:
+    """Filters what C++ writes to stderr during the block, some of which ignores TensorFlow's log level."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1"):
+        yield
+        return
+    real_stderr = os.dup(2)
+    with tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real_stderr, 2)
+            os.close(real_stderr)
+            captured.seek(0)
+            os.write(2, b"".join(line for line in captured if not _CHATTER.search(line)))

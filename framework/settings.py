@@ -1,0 +1,68 @@
+"""The engine's own keys, with their types and defaults."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from .options import Count, Fraction, Incidental, NonNegative, Positive, Range, Section
+
+Whole = Annotated[int, Range(at_least=0)]
+SectionConfig = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A resolved config. docs/configuration.md explains each key."""
+
+    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    epochs: Count = 100
+    batch_size: Count = 128
+    micro_batch_size: Whole = 0
+    views: Count = 1
+    shuffle: bool = True
+    train_examples: Whole = 0
+    holdout: NonNegative = 0.0
+
+    weight_decay: NonNegative = 0.0
+    decay_norms_and_biases: bool = True
+    clip_norm: NonNegative = 0.0
+    ema_decay: Fraction = 0.0
+
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    xla: Literal["auto", "on", "off"] = "auto"
+    deterministic: bool = True
+
+    # These two enter the identity by their contents.
+    init_from: Annotated[str, Incidental()] = ""
+    plugins: Annotated[tuple[str, ...], Incidental()] = ()
+
+    replicas: Annotated[Whole, Incidental()] = 0
+    eval_batch_size: Annotated[Count, Incidental()] = 250
+    log_every_steps: Annotated[Count, Incidental()] = 50
+    checkpoint_every_steps: Annotated[Whole, Incidental()] = 0
+    checkpoint_every_seconds: Annotated[NonNegative, Incidental()] = 600.0
+    keep_checkpoints: Annotated[Count, Incidental()] = 3
+    keep_every_epochs: Annotated[NonNegative, Incidental()] = 0.0
+    time_limit_seconds: Annotated[NonNegative, Incidental()] = 0.0
+    peer_timeout_seconds: Annotated[Positive, Incidental()] = 600.0
+
+    dataset: Annotated[SectionConfig, Section("dataset")]
+    augmentation: Annotated[SectionConfig, Section("augmentation", "none")]
+    mix: Annotated[SectionConfig | None, Section("mix")] = None
+    model: Annotated[SectionConfig, Section("model")]
+    loss: Annotated[SectionConfig, Section("loss", "cross_entropy")]
+    teacher: Annotated[SectionConfig | None, Section("teacher")] = None
+    optimizer: Annotated[SectionConfig, Section("optimizer", "nesterov")]
+    schedule: Annotated[SectionConfig, Section("schedule", "cosine")]
+
+
+# A nested experiment takes these from the one that encloses it.
+INHERITED = (
+    "dataset",
+    "train_examples",
+    "holdout",
+    "plugins",
+    "replicas",
+    "eval_batch_size",
+    "time_limit_seconds",
+    "peer_timeout_seconds",
+)

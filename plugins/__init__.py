@@ -1,0 +1,1 @@
+"""The built-in plugins, one method a file. The engine finds them by walking this package."""

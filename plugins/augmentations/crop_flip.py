@@ -1,0 +1,62 @@
+from typing import Annotated, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from framework import Augmentation, Dataset, Draws, Probability, Range, register
+
+from ._boxes import random_boxes
+from ._colour import jitter
+from ._randaugment import Magnitude, Operations, randaugment
+
+Pixels = Annotated[int, Range(at_least=0)]
+
+
+@register("augmentation")
+def crop_flip(
+    dataset: Dataset,
+    *,
+    padding: Pixels = 4,
+    pad_with: Literal["reflection", "zeros"] = "reflection",
+    flip: bool = True,
+    brightness: Probability = 0.0,
+    contrast: Probability = 0.0,
+    saturation: Probability = 0.0,
+    randaugment_operations: Operations = 0,
+    randaugment_magnitude: Magnitude = 9.0,
+    cutout: Pixels = 0,
+) -> Augmentation:
+    """Pads, crops and flips, with optional colour jitter, RandAugment and cutout. Everything is drawn per image.
+
+    A jitter of 0.2 draws a factor from 0.8 to 1.2. Cutout (DeVries and Taylor, arXiv:1708.04552) fills a square of
+    that side with the dataset's mean colour.
+    """
+    height, width, channels = dataset.image_shape
+    row_choices, column_choices = (_crops(size, padding, pad_with) for size in (height, width))
+    if flip:
+        column_choices = np.concatenate([column_choices, column_choices[:, ::-1]])
+
+    def apply(images: tf.Tensor, draws: Draws) -> tf.Tensor:
+        rows = tf.gather(row_choices, draws.integers(below=len(row_choices)))[:, :, None]
+        columns = tf.gather(column_choices, draws.integers(below=len(column_choices)))[:, None, :]
+        # One gather over the whole batch is several times faster than cropping image by image.
+        row_starts = (tf.range(images.shape[0])[:, None, None] * height + tf.maximum(rows, 0)) * width
+        images = tf.cast(tf.gather(tf.reshape(images, [-1, channels]), row_starts + tf.maximum(columns, 0)), tf.float32)
+        if pad_with == "zeros":
+            images *= tf.cast((rows >= 0) & (columns >= 0), tf.float32)[..., None]
+        images = jitter(images, draws, (brightness, contrast, saturation))
+        images = randaugment(images, draws, randaugment_operations, randaugment_magnitude)
+        if cutout:
+            images = tf.where(random_boxes(images, tf.fill([1, 2], cutout), draws), dataset.mean, images)
+        return images
+
+    return Augmentation(apply)
+
+
+def _crops(size: int, padding: int, pad_with: str) -> np.ndarray:
+    """For each possible shift, where each of its positions reads from. -1 is a zero."""
+    positions = np.arange(size, dtype=np.int32)
+    padded = (
+        np.pad(positions, padding, constant_values=-1) if pad_with == "zeros" else np.pad(positions, padding, "reflect")
+    )
+    return np.lib.stride_tricks.sliding_window_view(padded, size)

@@ -1,0 +1,7 @@
+from framework import Augmentation, register
+
+
+@register("augmentation")
+def none() -> Augmentation:
+    """The images as evaluation sees them."""
+    return Augmentation(lambda images, _: images)

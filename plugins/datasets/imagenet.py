@@ -1,0 +1,23 @@
+from typing import Literal
+
+from framework import Count, Dataset, Location, register
+
+from ._records import load_records
+
+
+@register("dataset")
+def imagenet(
+    *,
+    data_dir: Location,
+    image_size: Count = 224,
+    classes: Count | None = None,
+    first_label: Literal[0, 1] | None = None,
+    image_key: str = "",
+    label_key: str = "",
+    skip_bad_images: bool = False,
+) -> Dataset:
+    """TFRecord shards of ImageNet, or of any image set in one of its layouts.
+
+    The feature keys, the class count and the first label are found from the data; the options overrule that.
+    """
+    return load_records(data_dir, image_size, classes, first_label, image_key, label_key, skip_bad_images)

@@ -1,0 +1,12 @@
+from framework import Fraction, Loss, register
+
+from ._terms import label_loss
+
+
+@register("loss")
+def cross_entropy(*, label_smoothing: Fraction = 0.0) -> Loss:
+    """Cross-entropy with the labels, averaged over the views.
+
+    Label smoothing (Szegedy et al., arXiv:1512.00567) trains on (1 - s) * y + s / classes.
+    """
+    return Loss(lambda batch: {"loss": label_loss(batch, label_smoothing)})

@@ -1,0 +1,50 @@
+import tensorflow as tf
+
+from framework import Loss, LossInputs, NonNegative, Plan, Positive, Teacher, register
+
+from ._terms import divergence, ensemble_logits, label_loss
+
+# Far below any logit, yet finite: an infinity would make 0 * inf in the divergence.
+MASKED = -1e30
+
+
+@register("loss")
+def dkd(
+    teacher: Teacher,
+    plan: Plan,
+    *,
+    temperature: Positive = 4.0,
+    ce_weight: NonNegative = 1.0,
+    alpha: NonNegative = 1.0,
+    beta: NonNegative = 8.0,
+    warmup_epochs: NonNegative = 20.0,
+) -> Loss:
+    """Decoupled distillation: the target class and the other classes weigh separately.
+
+    Zhao et al., arXiv:2203.08679. At temperature T, b is the pair of probabilities (target, not target), and q the
+    distribution over the other classes. In epoch e, counted from 1:
+
+        loss = ce_weight * CE + min(e / warmup_epochs, 1) * T^2 * (alpha * KL(b_t || b_s) + beta * KL(q_t || q_s))
+
+    Under a mix, both terms are averaged over the two labels by their shares.
+    """
+
+    def split(logits: tf.Tensor, is_target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits of b and of q."""
+        target, others = tf.where(is_target, logits, 0.0), tf.where(is_target, MASKED, logits)
+        return tf.stack([tf.reduce_sum(target, -1), tf.reduce_logsumexp(others, -1)], -1), others
+
+    def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
+        shares, classes = tf.math.top_k(batch.labels, 2 if plan.mixed else 1)
+        tckd = nckd = 0.0
+        for share, label in zip(tf.unstack(shares, axis=1), tf.unstack(classes, axis=1), strict=True):
+            is_target = tf.range(batch.labels.shape[1]) == label[:, None, None]
+            teacher_b, teacher_q = split(ensemble_logits(batch) / temperature, is_target)
+            student_b, student_q = split(batch.logits / temperature, is_target)
+            tckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_b, student_b), 1)
+            nckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_q, student_q), 1)
+        ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0
+        ce = label_loss(batch)
+        return {"loss": ce_weight * ce + ramp * (alpha * tckd + beta * nckd), "ce": ce, "tckd": tckd, "nckd": nckd}
+
+    return Loss(terms)

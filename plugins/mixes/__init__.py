@@ -1,0 +1,1 @@
+"""Blends of two examples."""

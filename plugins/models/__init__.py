@@ -1,0 +1,1 @@
+"""Networks from 0-255 pixels to logits."""

@@ -1,0 +1,15 @@
+"""The linear warm-up that every schedule offers."""
+
+from framework import Plan, Schedule, log
+
+
+def warmup_steps(plan: Plan, warmup_epochs: float) -> int:
+    return round(warmup_epochs * plan.steps_per_epoch)
+
+
+def with_warmup(schedule: Schedule, plan: Plan, warmup_epochs: float) -> Schedule:
+    """Scales update t of the first W by (t + 1) / W, so that none is wasted on a rate of 0."""
+    if warmup_epochs > plan.epochs:
+        log.warning("schedule.warmup_epochs (%g) is longer than the run, which never reaches its rate.", warmup_epochs)
+    steps = max(warmup_steps(plan, warmup_epochs), 1)
+    return lambda step: schedule(step) * min((step + 1) / steps, 1.0)

@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from framework import Bank, Dataset, InputError, Location, Plan, Teacher, TeacherOutputs, Tensors, register
+
+
+class StoredLogits(Teacher):
+    """Serves a bank: every view of an example gets that example's row."""
+
+    bank: Bank
+
+    def __init__(self, plan: Plan) -> None:
+        if plan.mixed:
+            raise InputError(
+                "stored logits belong to unmixed images, so they cannot teach under a mix. "
+                "Set teacher.name=online, or mix.name=none."
+            )
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        return self.bank.read(indices)
+
+    def predict(self, weights: Tensors, views: tf.Tensor, stored: tf.Tensor, features: Sequence[str]) -> TeacherOutputs:
+        return TeacherOutputs(tf.tile(stored[:, None], [1, views.shape[1], 1, 1]))
+
+
+@register("teacher")
+def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: bool = True) -> Teacher:
+    """Stored logits: a memory-mapped .npy [examples, classes, teachers], best teacher first.
+
+    `scan` checks once that every row is finite and that the rows belong to this dataset's images.
+    """
+    teacher = StoredLogits(plan)
+    teacher.bank = Bank(path, dataset, scan)
+    teacher.count, teacher.fingerprint = teacher.bank.count, teacher.bank.fingerprint
+    return teacher

@@ -1,0 +1,75 @@
+import contextlib
+from typing import Annotated, Literal
+
+from framework import (
+    Bank,
+    Count,
+    Experiment,
+    InputError,
+    NestedExperiment,
+    Plan,
+    RunFolder,
+    cache_root,
+    digest,
+    locked,
+    log,
+    make_bank,
+    on_chief,
+    pick_teachers,
+    register,
+    train,
+)
+
+from .bank import StoredLogits
+
+MIN_CANDIDATES = 12
+
+
+@register("teacher", "snapshots")
+class Snapshots(StoredLogits):
+    """Trains a teacher experiment on the student's data, and stores the logits of `count` of its interim networks.
+
+    The networks are spaced evenly by loss, best first, out of at least twelve that are kept at even intervals of the
+    run. The run and the bank are cached by their settings. Runs that start together share them.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        experiment: Annotated[Experiment, NestedExperiment()],
+        count: Count = 5,
+        dtype: Literal["float32", "float16"] = "float32",
+    ) -> None:
+        super().__init__(plan)
+        try:
+            candidates = min(max(MIN_CANDIDATES, 2 * count), experiment.plan.total_steps)
+            experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
+            experiment.validate()
+        except InputError as error:
+            raise InputError(f"in teacher.experiment: {error}") from None
+        if count > candidates:
+            raise InputError(f"teacher.count is {count}, but the teacher trains for {candidates} steps. Lower it.")
+        run_key = digest(experiment.identity.digest, candidates)
+        self.count, self.fingerprint = count, digest(run_key, count, dtype)
+        self._experiment, self._dtype = experiment, dtype
+        self._folder = cache_root() / "teachers" / run_key[:16]
+        self._bank_file = self._folder / f"bank-{count}-{dtype}.npy"
+
+    def prepare(self) -> None:
+        if not on_chief(self._bank_file.is_file):
+            with contextlib.ExitStack() as held:
+                on_chief(lambda: held.enter_context(locked(self._folder / ".lock", wait=True)))
+                if not on_chief(self._bank_file.is_file):
+                    self._build()
+        log.info("The teachers' logits are in %s.", self._bank_file)
+        with self._experiment.cluster.together():
+            self.bank = Bank(self._bank_file, self._experiment.dataset)
+
+    def _build(self) -> None:
+        log.info("Training the teacher first.")
+        run = RunFolder(self._folder / "run")
+        train(self._experiment, run.path)
+        candidates = on_chief(lambda: sorted(path.name for path in run.snapshots.glob("epoch_*.keras")))
+        picked = pick_teachers(self._experiment, [run.snapshots / name for name in candidates], self.count)
+        on_chief(lambda: make_bank(self._experiment, picked, self._bank_file, self._dtype))
