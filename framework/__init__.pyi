@@ -1,4 +1,5 @@
 # The public API. Plugins, tools and notebooks may rely on these names; everything else in `framework` may change.
+from .api import check as check
 from .api import evaluate as evaluate
 from .api import train as train
 from .bank import Bank as Bank
@@ -9,6 +10,7 @@ from .cluster import on_chief as on_chief
 from .commands import config_from_flags as config_from_flags
 from .commands import run_command as run_command
 from .config import resolve_config as resolve_config
+from .config_files import ExperimentFile as ExperimentFile
 from .config_files import load_config as load_config
 from .console import log as log
 from .console import progress as progress
@@ -36,6 +38,7 @@ from .errors import Stopped as Stopped
 from .errors import suggest as suggest
 from .experiment import Experiment as Experiment
 from .files import atomic as atomic
+from .files import atomic_folder as atomic_folder
 from .files import digest as digest
 from .files import file_digest as file_digest
 from .files import read_json as read_json
@@ -62,7 +65,9 @@ from .options import Range as Range
 from .options import Section as Section
 from .pickles import load_pickle as load_pickle
 from .prefetch import prefetched as prefetched
+from .quiet import load_tensorflow as load_tensorflow
 from .registry import register as register
 from .run_folder import RunFolder as RunFolder
+from .stopping import heartbeat as heartbeat
 from .teaching import make_bank as make_bank
 from .teaching import pick_teachers as pick_teachers

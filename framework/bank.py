@@ -11,7 +11,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -122,7 +122,7 @@ def _open(path: Path, access: int = mmap.MADV_RANDOM) -> tuple[np.ndarray, dict[
         ) from None
     if header:
         check_version(header["format_version"], path)
-    logits.base.madvise(access)
+    cast(mmap.mmap, logits.base).madvise(access)
     return np.atleast_3d(logits), header
 
 

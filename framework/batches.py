@@ -98,7 +98,7 @@ class Batches:
             own_share = own_share[:: plan.views, None]
             labels = own_share * labels + (1 - own_share) * self._partners(labels)
         numbers = (step * plan.batch_size + places[::micro]) // micro
-        return Share(*map(self._by_micro_batch, (images, labels, stored)), numbers)
+        return Share(self._by_micro_batch(images), self._by_micro_batch(labels), self._by_micro_batch(stored), numbers)
 
     def _for_each_view(self, values: tf.Tensor) -> tf.Tensor:
         if self.plan.views == 1:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .files import PARTIAL_PREFIX, sync, writing
+from .files import atomic_folder
 from .locks import locked
 
 _dry_run = contextvars.ContextVar("dry_run", default=False)
@@ -29,24 +29,11 @@ def cached(kind: str, key: str, build: Callable[[Path], None], is_whole: Callabl
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         build(scratch)
         return scratch
-    with locked(folder.with_name(f".{key}.lock"), wait=True), writing(folder):
+    with locked(folder.with_name(f".{key}.lock"), wait=True):
         if not is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            _fill(folder, build)
+            with atomic_folder(folder) as partial:
+                build(partial)
     return folder
-
-
-def _fill(folder: Path, build: Callable[[Path], None]) -> None:
-    partial = folder.with_name(PARTIAL_PREFIX + folder.name)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        build(partial)
-        for path in partial.rglob("*"):
-            sync(path)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextlib.contextmanager

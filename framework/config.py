@@ -21,7 +21,7 @@ NESTED_OPTIONS = {name: option for name, option in ENGINE_OPTIONS.items() if nam
 
 
 def resolve_config(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Checks `config` with `overrides` such as {"optimizer.name": "sam"}. Resolving the result again changes nothing."""
+    """Checks `config` with `overrides` such as {"optimizer.name": "sam"}. Resolving it again changes nothing."""
     written, flags = _as_dict(config, "the config"), _nest(overrides or {})
     entries = ENGINE_OPTIONS["plugins"].convert(_as_text(flags.get("plugins", written.get("plugins", ()))), "plugins")
     flags["plugins"] = load_plugins(entries)

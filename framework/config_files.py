@@ -35,13 +35,11 @@ class ExperimentFile:
         return cls(path.absolute(), argument if colon else None)
 
     def call(self, function: str, *arguments: str) -> object:
-        """What a function of the file returns."""
+        """What a function of the file returns, or None if it has no such function."""
         load_tensorflow()  # The file may define plugins, and then imports it.
         with blamed_on(f"the experiment file {self.path}"):
             module = run_file(self.path, f"_stillhouse_experiment_{digest(str(self.path))[:12]}")
-            if not hasattr(module, function):
-                raise InputError(f"there is no function {function}(). Define one.")
-            return getattr(module, function)(*arguments)
+            return getattr(module, function)(*arguments) if hasattr(module, function) else None
 
 
 def load_config(spec: str | Path) -> ConfigDict:
@@ -51,5 +49,5 @@ def load_config(spec: str | Path) -> ConfigDict:
         return ConfigDict(read_versioned(file.path), type_safe=False)
     config = file.call("get_config", *([] if file.argument is None else [file.argument]))
     if not isinstance(config, ConfigDict | dict):
-        raise InputError(f"get_config() of {file.path} returned {type(config).__name__}. Return a ConfigDict.")
+        raise InputError(f"{file.path} has no get_config() that returns a ConfigDict. Define one.")
     return ConfigDict(config.to_dict() if isinstance(config, ConfigDict) else config, type_safe=False)

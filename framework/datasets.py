@@ -112,8 +112,8 @@ def count_classes(split: Split) -> int:
     below = int(present[-2]) + 1 if len(present) > 1 else 0
     if count > MAX_CLASSES or (count > len(present) + 1 and below == len(present) - 1 and count > 1.5 * below):
         raise InputError(
-            f"{split.describe(int(labels.argmax()))} has the label {count - 1}, far out of the range of the others, which "
-            f"end at {below - 1}. Correct it, or set dataset.classes if there are that many."
+            f"{split.describe(int(labels.argmax()))} has the label {count - 1}, far out of the range of the "
+            f"others, which end at {below - 1}. Correct it, or set dataset.classes."
         )
     if 0 < len(present) < count:
         log.warning("%d of the %d classes have no training example.", count - len(present), count)

@@ -49,8 +49,11 @@ def _configure_cpus(count: int, at_least: int) -> list[str]:
     return [f"/device:CPU:{number}" for number in range(count)]
 
 
-def set_determinism(enabled: bool) -> None:
-    if enabled:
+def configure_kernels(deterministic: bool) -> None:
+    """Settings that TensorFlow has only for the whole process."""
+    # This pass gains nothing here, and under mixed precision it leaves a cycle in the graph of the step.
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
+    if deterministic:
         tf.config.experimental.enable_op_determinism()
     else:
         private_config.disable_op_determinism()  # There is no public way back.

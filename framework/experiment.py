@@ -18,7 +18,7 @@ from .config import Config, resolve_config
 from .console import log
 from .contracts import Optimizer, Plan, Schedule, Teacher
 from .datasets import Dataset
-from .devices import set_determinism
+from .devices import configure_kernels
 from .errors import InputError
 from .identity import Identity
 from .inference import Inference
@@ -28,6 +28,7 @@ from .objective import Objective
 from .options import NestedExperiment, Section
 from .registry import find
 from .settings import INHERITED, Settings
+from .step import Step
 from .subsets import Rows, choose_rows
 
 
@@ -41,7 +42,7 @@ class Experiment:
         self._dataset = dataset
         # A resumed run sets this to the size that it recorded.
         self.recorded_micro_batch_size = 0
-        set_determinism(self.settings.deterministic)
+        configure_kernels(self.settings.deterministic)
 
     def replace(self, **changes: Any) -> "Experiment":
         """This experiment, on the same data, with some of the engine's keys changed."""
@@ -179,6 +180,11 @@ class Experiment:
         identity = self.identity_without_teacher
         teacher = {"the teacher": self.teacher.fingerprint} if self.teacher else {}
         return dataclasses.replace(identity, fingerprints=identity.fingerprints | teacher)
+
+    def make_step(self) -> Step:
+        """A training step, with its state at the start of the run."""
+        with self.cluster.watching_peers():
+            return Step(self.objective, self.optimizer, self.settings, self.cluster, self.xla)
 
     def evaluate(self, arrays: Arrays, ema: Arrays | None = None) -> dict[str, Any]:
         """The test metrics of the model, or of its average if there is one; with `holdout`, the validation ones too."""

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from . import stopping
+from .batches import Share
 from .checkpoints import Checkpoint, Progress, save_checkpoint
 from .cluster import on_chief
 from .console import log
@@ -18,7 +19,6 @@ from .files import digest, write_json
 from .model_files import save_network
 from .reporting import Line, Reporter
 from .run_folder import RunFolder
-from .step import Step
 
 
 class Loop:
@@ -27,8 +27,7 @@ class Loop:
     def __init__(self, experiment: Experiment, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self._experiment, self._folder = experiment, folder
         self._settings, self._plan, self._cluster = experiment.settings, experiment.plan, experiment.cluster
-        with self._cluster.watching_peers():
-            self._step = Step(experiment.objective, experiment.optimizer, self._settings, self._cluster, experiment.xla)
+        self._step = experiment.make_step()
         self.progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
             self._step.store.restore(checkpoint.groups)
@@ -94,7 +93,7 @@ class Loop:
                 if save or (settings.checkpoint_every_steps and progress.step % settings.checkpoint_every_steps == 0):
                     self._save()
 
-    def _take_step(self, shares: list[Any]) -> tuple[bool, bool]:
+    def _take_step(self, shares: list[Share]) -> tuple[bool, bool]:
         """Returns whether the workers agree to stop, and to save."""
         now, interval = time.monotonic(), self._settings.checkpoint_every_seconds
         wants_save = self._cluster.is_chief and 0 < interval <= now - self._voted_to_save_at

@@ -130,7 +130,7 @@ def _count_macs(graph: tf.Graph) -> int:
             total += operation.outputs[0].shape.num_elements() * shapes[0][-2 if transposed else -1]
         elif operation.type == "Einsum":
             terms = re.sub(r"\.\.\.|->.*", "", operation.get_attr("equation").decode()).split(",")
-            sizes = {}
+            sizes: dict[str, int] = {}
             for term, shape in zip(terms, shapes, strict=True):
                 sizes.update(zip(reversed(term), reversed(shape.as_list()), strict=False))
             total += math.prod(sizes.values())

@@ -9,21 +9,12 @@ from .contracts import Loss, LossInputs, Plan, Teacher, TeacherOutputs, Tensors
 from .errors import InputError
 from .network import Network
 
+# What the update adds to the objective's metrics.
+UPDATE_METRICS = ("learning_rate", "loss_scale", "skipped", "updates")
 # Keys of a train line that are the engine's to fill.
-RESERVED_NAMES = frozenset(
-    [
-        "step",
-        "epoch",
-        "split",
-        "accuracy",
-        "replicas",
-        "learning_rate",
-        "examples_per_second",
-        "regularisation",
-        "loss_scale",
-        "skipped",
-        "updates",
-    ]
+RESERVED_NAMES = (
+    *("step", "epoch", "split", "accuracy", "regularisation", "replicas", "examples_per_second"),
+    *UPDATE_METRICS,
 )
 
 

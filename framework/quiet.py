@@ -11,6 +11,7 @@ from collections.abc import Iterator
 _CHATTER = re.compile(
     rb"^(WARNING: All log messages before absl|[IW]\d{4} \d\d:\d\d|To enable the following instructions)"
     rb"|Unable to register cu\w+ factory|failed call to cuInit: .*(\(303\)|NO_DEVICE)"
+    rb"|^=== Source Location Trace|^external/xla/xla/stream_executor/cuda/|^\s*$"
 )
 
 

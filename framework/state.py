@@ -28,8 +28,32 @@ class State(NamedTuple):
     tally: tf.Tensor
 
 
+class Replicated:
+    """A flat vector with a copy on every replica. All start from the chief's."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, vector: np.ndarray) -> None:
+        self._strategy = strategy
+        with strategy.scope():
+            # TensorFlow crashes when it sends an empty tensor to other workers.
+            self._variable = tf.Variable(vector, trainable=False) if vector.size else None
+
+    def read(self) -> tf.Tensor:
+        """Within a replica, its own copy."""
+        return tf.zeros([0]) if self._variable is None else self._variable.read_value()
+
+    def assign(self, vector: tf.Tensor | np.ndarray) -> None:
+        if self._variable is not None:
+            self._variable.assign(vector)
+
+    def numpy(self, replica: int = 0) -> np.ndarray:
+        """The copy of a local replica. This waits for the device."""
+        if self._variable is None:
+            return np.zeros(0, np.float32)
+        return self._strategy.experimental_local_results(self._variable)[replica].numpy()
+
+
 class StateStore:
-    """The state as one variable a field on every replica."""
+    """The state, on every replica."""
 
     def __init__(
         self,
@@ -62,13 +86,10 @@ class StateStore:
             "tally": dict.fromkeys(metric_names, np.array(0.0)),
         }
         self._layouts = {group: Layout(arrays) for group, arrays in groups.items()}
-        with strategy.scope():
-            self.variables = State(*(tf.Variable(vector, trainable=False) for vector in self._pack(groups)))
-        self._strategy = strategy
+        self.variables = State(*(Replicated(strategy, vector) for vector in self._pack(groups)))
 
     def read(self) -> State:
-        """Within a replica, its own copy."""
-        return State(*(variable.read_value() for variable in self.variables))
+        return State(*(variable.read() for variable in self.variables))
 
     def assign(self, state: State) -> None:
         for variable, value in zip(self.variables, state, strict=True):
@@ -78,19 +99,16 @@ class StateStore:
         self.assign(self._pack(groups))
 
     def to_arrays(self) -> dict[str, Arrays]:
-        state = State(*map(self._local, self.variables))
+        state = State(*(variable.numpy() for variable in self.variables))
         model_weights, own = np.split(state.weights, [self.model_weight_size])
         vectors = state._asdict() | {"model": np.concatenate([model_weights, state.statistics]), "loss": own}
         return {group: layout.unpack_arrays(vectors[group]) for group, layout in self._layouts.items() if layout.names}
 
     def take_tally(self) -> dict[str, float]:
         """The sums since the last call. This waits for the device."""
-        sums = self._local(self.variables.tally)
+        sums = self.variables.tally.numpy()
         self.variables.tally.assign(np.zeros_like(sums))
         return dict(zip(self._layouts["tally"].names, sums.tolist(), strict=True))
-
-    def _local(self, variable: tf.Variable) -> np.ndarray:
-        return self._strategy.experimental_local_results(variable)[0].numpy()
 
     def _pack(self, groups: Mapping[str, Arrays]) -> State:
         vectors = {group: layout.pack_arrays(groups.get(group, {})) for group, layout in self._layouts.items()}

@@ -16,12 +16,9 @@ from .contracts import Optimizer, Tensors, Update
 from .draws import Stream, stream_key
 from .layout import Layout, flatten
 from .loss_scale import SMALLEST_LOSS_SCALE, next_loss_scale
-from .objective import Objective
+from .objective import UPDATE_METRICS, Objective
 from .settings import Settings
-from .state import State, StateStore
-
-# What the update adds to the objective's metrics.
-UPDATE_METRICS = ("learning_rate", "loss_scale", "skipped", "updates")
+from .state import Replicated, State, StateStore
 
 
 class Step:
@@ -40,10 +37,9 @@ class Step:
         )
         teacher_weights = objective.teacher.weights if objective.teacher else ()
         self._teacher_layout = Layout({str(number): array for number, array in enumerate(teacher_weights)})
-        with self._strategy.scope():
-            self.teacher_weights = tf.Variable(flatten(teacher_weights), trainable=False)
-            # The number, from 1, of the first step that was not finite; 0 while all is well.
-            self._diverged_at = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.teacher_weights = Replicated(self._strategy, flatten(teacher_weights))
+        # The number, from 1, of the first step that was not finite; 0 while all is well.
+        self._diverged_at = Replicated(self._strategy, np.zeros(1, np.int64))
 
         self._compiled_micro_batch = tf.function(self._micro_batch, jit_compile=xla, autograph=False)
         self._compiled_update = tf.function(self._update, jit_compile=xla, autograph=False)
@@ -59,7 +55,7 @@ class Step:
 
     def diverged_at(self) -> int:
         """This waits for the device."""
-        return int(self._strategy.experimental_local_results(self._diverged_at)[0].numpy())
+        return self._diverged_at.numpy().item()
 
     def _on_replica(self, share: Share, step: tf.Tensor, learning_rate: tf.Tensor, votes: tf.Tensor) -> tf.Tensor:
         state = self.store.read()
@@ -69,13 +65,13 @@ class Step:
         sums, votes = tf.split(sums, [-1, votes.shape[0]])
         state, healthy = self._compiled_update(state, sums, tf.cast(step, tf.float32), learning_rate)
         self.store.assign(state)
-        diverged_at = self._diverged_at.read_value()
+        diverged_at = self._diverged_at.read()
         self._diverged_at.assign(tf.where(healthy | (diverged_at > 0), diverged_at, step + 1))
         return votes
 
     def _accumulate(self, state: State, share: Share, step: tf.Tensor) -> tf.Tensor:
         """The loop stays outside XLA, where on a CPU it would be thirty times slower, and is never unrolled."""
-        plan, teacher_weights = self._objective.plan, self.teacher_weights.read_value()
+        plan, teacher_weights = self._objective.plan, self.teacher_weights.read()
         epoch = tf.cast(step / plan.steps_per_epoch, tf.float32)
 
         def results_of(index: int | tf.Tensor) -> tf.Tensor:

@@ -84,8 +84,8 @@ def _first_port(variables: Mapping[str, str]) -> int:
     """Jobs and steps with nearby numbers, which are the likely ones to share a node, get ports far apart."""
     if "STILLHOUSE_PORT" in variables:
         return int(variables["STILLHOUSE_PORT"])
-    job = int(variables.get("SLURM_JOB_ID") or variables.get("SLURM_JOBID", 0))
-    step = int(variables.get("SLURM_STEP_ID") or variables.get("SLURM_STEPID", 0))
+    job = int(variables.get("SLURM_JOB_ID") or variables.get("SLURM_JOBID", "0"))
+    step = int(variables.get("SLURM_STEP_ID") or variables.get("SLURM_STEPID", "0"))
     return _FIRST_PORT + (job * 769 + step * 131) % _PORT_BLOCKS * _PORTS_PER_BLOCK
 
 

@@ -45,7 +45,10 @@ def open_run(experiment: Experiment, folder: RunFolder, source: str | None) -> C
 
     def prepare() -> int | None:
         nonlocal latest
-        latest = _resume(folder) if folder.config_file.is_file() else _create(experiment, folder, source)
+        if folder.config_file.is_file():
+            latest = _resume(folder)
+        else:
+            _create(experiment, folder, source)
         return latest.progress.step if latest else None
 
     step = on_chief(prepare)

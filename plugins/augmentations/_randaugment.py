@@ -70,7 +70,7 @@ def _by_factor(change: Operation) -> Operation:
 
 
 def _affine(matrix: Callable[[tf.Tensor], list[tf.Tensor | float]]) -> Operation:
-    """`matrix(levels)` is [a, b, dx, c, d, dy]: where a pixel comes from, about the centre; dx and dy in image sizes."""
+    """`matrix(levels)` is [a, b, dx, c, d, dy]: a pixel's source, about the centre, with dx and dy in image sizes."""
 
     def operation(images: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
         _, height, width, _ = images.shape

@@ -61,8 +61,9 @@ def load_cifar(cifar: Cifar, data_dir: Path | None) -> Dataset:
     roots = [data_dir] if data_dir else _usual_places(cifar)
     place = next((place for root in roots if (place := _find(cifar, root))), None)
     if data_dir and not place:
+        cause = f"holds no {cifar.title}" if data_dir.exists() else "does not exist"
         raise InputError(
-            f"dataset.data_dir is {data_dir}, which {'holds no ' + cifar.title if data_dir.exists() else 'does not exist'}. "
+            f"dataset.data_dir is {data_dir}, which {cause}. "
             f"Point it at {' or '.join(cifar.folders)}, their parent or a .tar.gz; leave it out to download."
         )
     place = place or _download(cifar)

@@ -71,7 +71,7 @@ def _index(shards: list[Path], keys: Keys, skip_bad_images: bool, info: dict[str
         return entries
 
     stated = (split for split in info.get("splits", ()) if f"-{split.get('name')}." in shards[0].name)
-    lengths = [int(length) for length in next(stated, {}).get("shardLengths", ())]
+    lengths = [int(length) for split in stated for length in split.get("shardLengths", ())]
     files = [str(shard) for shard in shards]
     entries = cached_index(files, [keys, skip_bad_images, lengths], build)
     if len(entries) == 0:

@@ -62,7 +62,7 @@ def _one_series(shards: list[tuple[Path, re.Match[str]]]) -> list[Path]:
     path, match = shards[0]
     if "array_record" in path.name:
         raise InputError(f"{path} is an ArrayRecord file, which is not supported. Prepare the data as tfrecord.")
-    numbered = dict(*series.values())
+    numbered = dict(next(iter(series.values())))
     if match["total"]:
         total = int(match["total"])
         first = 1 if total in numbered and 0 not in numbered else 0

@@ -14,4 +14,5 @@ def digits() -> Dataset:
     table = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",", dtype=np.int64)
     images = np.round(table[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
     is_test = np.arange(len(table)) % 5 == 4
-    return Dataset.from_arrays(*(ArraySplit(images[rows], table[rows, 64], "digits") for rows in (~is_test, is_test)))
+    train, test = (ArraySplit(images[rows], table[rows, 64], "digits") for rows in (~is_test, is_test))
+    return Dataset.from_arrays(train, test)

@@ -1,0 +1,79 @@
+"""Measures Stillhouse against stock Keras and PyTorch, and against its own targets. Run it on an idle machine.
+
+python -m tools.benchmark [SUITE ...]
+
+  speed         ResNet-20 images a second against Keras and PyTorch, and the cost of each method (the default)
+  resnet18      the same for ResNet-18 at 224 pixels
+  resources     time to the first step, peak memory, and the input pipeline's own rate
+  accumulation  memory and compile time at 2 and 32 micro-batches
+  jpeg          the JPEG pipeline against a plain TFRecordDataset (needs --images)
+  scale         1.28 million records in 1,024 shards, with a sparse bank
+"""
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from absl import flags
+
+from framework import InputError, run_command, suggest
+
+from .benchmarks import resources, scale, speed
+from .benchmarks.options import Options
+
+SUITES = {
+    "speed": speed.resnet20,
+    "resnet18": speed.resnet18,
+    "resources": resources.start_and_memory,
+    "accumulation": resources.accumulation,
+    "jpeg": speed.jpeg,
+    "scale": scale.imagenet_size,
+}
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_integer("rounds", 15, "Turns that each contender takes.", lower_bound=5, flag_values=FLAGS)
+flags.DEFINE_integer("steps", 8, "Steps a turn. Use 200 or so on a GPU.", lower_bound=1, flag_values=FLAGS)
+flags.DEFINE_string("data_dir", None, "CIFAR-10, for resources. Default: random images of its size.", flag_values=FLAGS)
+flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg.", flag_values=FLAGS)
+flags.DEFINE_string("torch_python", sys.executable, "The Python that has PyTorch.", flag_values=FLAGS)
+
+
+def main(arguments: list[str], overrides: dict[str, str]) -> None:
+    for name in [*arguments, *overrides]:
+        if name not in SUITES:
+            raise InputError(f"there is no suite '{name}'. {suggest(name, SUITES)}")
+    if "jpeg" in arguments and not FLAGS.images:
+        raise InputError("the suite jpeg needs real images. Pass --images=FOLDER.")
+    torch = _output_of(FLAGS.torch_python, "-c", "import torch; print(torch.__version__)")
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras")]
+    print(_hardware(), f"Python {platform.python_version()}", *versions, f"torch {torch or 'not installed'}", sep="; ")
+    for name in arguments or ["speed"]:
+        with tempfile.TemporaryDirectory(prefix="stillhouse-benchmark-") as scratch:
+            os.environ["STILLHOUSE_CACHE"] = str(Path(scratch) / "cache")
+            print(f"\n## {name}\n", flush=True)
+            torch_python = FLAGS.torch_python if torch else None
+            SUITES[name](Options(Path(scratch), FLAGS.rounds, FLAGS.steps, FLAGS.data_dir, FLAGS.images, torch_python))
+
+
+def _hardware() -> str:
+    described = re.search(r"Model name:\s*(.*)", _output_of("lscpu"))
+    gpus = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").splitlines()
+    return (
+        f"{described[1] if described else platform.machine()}, {os.cpu_count()} CPUs, {gpus[0] if gpus else 'no GPU'}"
+    )
+
+
+def _output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS, stoppable=False)

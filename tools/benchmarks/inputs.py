@@ -1,0 +1,57 @@
+"""Made-up data of real sizes. Arithmetic takes the same time on any pixels."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framework import load_tensorflow
+
+from ..records import make_record
+
+CIFAR_EXAMPLES = 50_000
+
+
+def random_cifar(folder: Path, test_examples: int) -> str:
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    sizes = {f"data_batch_{number}": CIFAR_EXAMPLES // 5 for number in range(1, 6)} | {"test_batch": test_examples}
+    for name, size in sizes.items():
+        records = generator.integers(0, 256, (size, 3073), np.uint8)
+        records[:, 0] %= 10
+        records.tofile(folder / f"{name}.bin")
+    return str(folder)
+
+
+def sparse_bank(path: Path, examples: int, classes: int) -> dict[str, Any]:
+    """The settings of two-view distillation from five teachers, whose file of zeros takes no room on the disk."""
+    np.lib.format.open_memmap(path, "w+", np.float32, (examples, classes, 5))
+    return {"views": 2, "loss": "multi_view_kd", "teacher": {"name": "bank", "path": str(path), "scan": False}}
+
+
+def noise_records(size: int) -> list[bytes]:
+    """A JPEG of noise for each of 1,000 classes."""
+    load_tensorflow()
+    import tensorflow as tf
+
+    generator = np.random.default_rng(0)
+    images = (tf.io.encode_jpeg(generator.integers(0, 256, (size, size, 3), np.uint8), quality=30) for _ in range(1000))
+    return [make_record(image.numpy(), label) for label, image in enumerate(images)]
+
+
+def cifar_config(data_dir: str, **changes: Any) -> dict[str, Any]:
+    """ResNet-20 at batch 128 on one device."""
+    return {
+        "epochs": 1000,
+        "replicas": 1,
+        "weight_decay": 5e-4,
+        "dataset": {"name": "cifar10", "data_dir": data_dir},
+        "augmentation": "crop_flip",
+        "model": "resnet",
+        "schedule": {"name": "constant", "learning_rate": 0.01},
+    } | changes
+
+
+def shards_config(folder: Path, image_size: int, **changes: Any) -> dict[str, Any]:
+    dataset = {"name": "imagenet", "data_dir": str(folder), "image_size": image_size}
+    return cifar_config("", dataset=dataset, augmentation="inception_crop") | changes

@@ -1,0 +1,23 @@
+"""What every suite is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    scratch: Path
+    rounds: int
+    steps: int
+    data_dir: str | None
+    images: str | None
+    torch_python: str | None
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

@@ -1,0 +1,59 @@
+"""PyTorch as a contender: the same ResNet, channels last, on one fixed batch."""
+
+import itertools
+import json
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from .turns import Gate
+
+
+def unit(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.residual = nn.Sequential(unit(inputs, outputs, 3, stride), nn.ReLU(True), unit(outputs, outputs, 3, 1))
+        self.shortcut = unit(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu_(self.residual(x) + self.shortcut(x))
+
+
+def resnet(depth: int, classes: int) -> nn.Module:
+    if depth == 18:
+        stem, widths = [unit(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], sorted([64, 128, 256, 512] * 2)
+    else:
+        stem, widths = [unit(3, 16, 3, 1), nn.ReLU(True)], sorted([16, 32, 64] * ((depth - 2) // 6))
+    blocks = map(Block, [widths[0], *widths], widths)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
+
+
+def train(spec: dict[str, Any], gate: Gate) -> None:
+    device, layout = "cuda" if torch.cuda.is_available() else "cpu", torch.channels_last
+    torch.backends.cudnn.benchmark = True
+    model = resnet(spec["depth"], spec["classes"]).to(device, memory_format=layout)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=True)
+    images = torch.randn(spec["batch_size"], 3, spec["size"], spec["size"]).to(device, memory_format=layout)
+    labels = torch.randint(spec["classes"], [spec["batch_size"]], device=device)
+    forward = torch.compile(model) if spec["compiled"] else model
+    for number in itertools.count(1):
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=spec["precision"] == "bfloat16"):
+            loss = nn.functional.cross_entropy(forward(images), labels)
+        loss.backward()
+        optimizer.step()
+        if number % gate.steps == 0:
+            loss.item()
+        gate(number)
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    train(given, Gate(given["steps"]))

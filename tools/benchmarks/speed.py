@@ -1,0 +1,137 @@
+"""Suites that compare rates. A ratio is taken within each round, and shown as the rounds' median and quartiles."""
+
+import statistics
+import uuid
+from pathlib import Path
+from typing import Any
+
+from framework import InputError, load_tensorflow
+
+from ..records import make_record, write_shards
+from . import inputs
+from .options import Options, print_heading, print_row
+from .turns import Contender, describe, take_turns
+
+# A title, two contenders and a target. The figure is the first one's rate over the second one's.
+# A name that ends in * stands for the fastest of the contenders whose names start so.
+Ratio = tuple[str, str, str, str]
+
+
+def resnet20(options: Options) -> None:
+    config = inputs.cifar_config(inputs.random_cifar(options.scratch / "cifar", test_examples=10))
+    distil = inputs.sparse_bank(options.scratch / "bank.npy", inputs.CIFAR_EXAMPLES, 10)
+    accumulated = {"batch_size": 512, "micro_batch_size": 128}
+    torch_spec = {"depth": 20, "classes": 10, "size": 32, "batch_size": 128}
+    # Separate heats, so that all of a heat's processes fit in memory together.
+    _race(
+        options,
+        {
+            "Keras loop, XLA": _keras(config, "loop", xla=True),
+            "ours, xla=on": _ours(options, config | {"xla": "on"}),
+            "ours, xla=on, 4 x 128": _ours(options, config | accumulated | {"xla": "on"}),
+            "Keras loop": _keras(config, "loop", xla=False),
+            "ours": _ours(options, config),
+            "Keras fit": _keras(config, "fit", xla=False, grouped=False),
+            "Keras fit, steps grouped": _keras(config, "fit", xla=False, grouped=True),
+            "Keras fit, XLA": _keras(config, "fit", xla=True, grouped=False),
+        },
+        [
+            ("ours / a stock Keras loop under XLA", "ours", "Keras loop, XLA", "2.0 or more"),
+            ("ours / that loop without XLA", "ours", "Keras loop", "1.25 or more"),
+            ("ours / Model.fit at its fastest", "ours", "Keras fit*", "1.25 or more"),
+            ("time of xla=on / the Keras loop under XLA", "Keras loop, XLA", "ours, xla=on", "1.0 or less"),
+            ("time of xla=on, four micro-batches / one", "ours, xla=on", "ours, xla=on, 4 x 128", "1.2 or less"),
+        ],
+    )
+    _race(
+        options,
+        {
+            "ours, bare step": _ours(options, config, "step"),
+            "ours, 4 x 128": _ours(options, config | accumulated),
+            "ours": _ours(options, config),
+            "ours, two-view KD": _ours(options, config | distil),
+            "ours, SAM": _ours(options, config | {"optimizer": "sam"}),
+            "ours, 4 x 32": _ours(options, config | {"micro_batch_size": 32}),
+        },
+        [
+            ("ours / our bare step", "ours", "ours, bare step", "0.95 or more"),
+            ("batch 512 as four micro-batches / batch 128", "ours, 4 x 128", "ours", "0.95 or more"),
+            ("batch 128 as four micro-batches / as one", "ours, 4 x 32", "ours", ""),
+            ("time of two-view KD / a plain step", "ours", "ours, two-view KD", "2.05 or less"),
+            ("time of SAM / a plain step", "ours", "ours, SAM", "2.05 or less"),
+        ],
+    )
+    for precision in ("float32", "bfloat16") if options.torch_python else ():
+        contenders = {
+            f"PyTorch eager, {precision}": _torch(options, torch_spec, precision, compiled=False),
+            f"ours, {precision}": _ours(options, config | {"precision": precision}),
+            f"PyTorch compiled, {precision}": _torch(options, torch_spec, precision, compiled=True),
+        }
+        ratio = (f"ours / the faster PyTorch, {precision}", f"ours, {precision}", "PyTorch*", "1.0 or more")
+        _race(options, contenders, [ratio])
+
+
+def resnet18(options: Options) -> None:
+    records = inputs.noise_records(256)
+    write_shards(options.scratch / "shards", "train", [records] * 4)
+    write_shards(options.scratch / "shards", "validation", [records[:1]])
+    config = inputs.shards_config(options.scratch / "shards", 224, batch_size=32, model={"name": "resnet", "depth": 18})
+    contenders = {"Keras loop": _keras(config, "loop", xla=False), "ours": _ours(options, config)}
+    ratios = [("ours / a stock Keras loop without XLA", "ours", "Keras loop", "")]
+    if options.torch_python:
+        spec = {"depth": 18, "classes": 1000, "size": 224, "batch_size": 32}
+        contenders["PyTorch eager"] = _torch(options, spec, "float32", compiled=False)
+        ratios.append(("ours / PyTorch eager", "ours", "PyTorch eager", ""))
+    _race(options, contenders, ratios, steps=max(options.steps // 8, 1))
+
+
+def jpeg(options: Options) -> None:
+    files = sorted(path for path in Path(options.images or "").rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    images = [image for path in files[:2000] if (image := path.read_bytes()).startswith(b"\xff\xd8\xff")]
+    if not images:
+        raise InputError(f"{options.images} holds no JPEG. Give --images a folder that does.")
+    load_tensorflow()
+    records = [make_record(images[number % len(images)], number % 10) for number in range(2000)]
+    folder = options.scratch / "shards"
+    write_shards(folder, "train", [records[:1000], records[1000:]])
+    write_shards(folder, "validation", [records[:1]])
+    spec = {"what": "records", "shards": sorted(map(str, folder.glob("train-*"))), "batch_size": 32}
+    contenders = {
+        "TFRecordDataset": Contender("run_keras", spec, 32),
+        "ours": _ours(options, inputs.shards_config(folder, 224, batch_size=32), "input"),
+    }
+    # Both fill their few batches of prefetch while they wait, so a turn must be many batches long.
+    _race(
+        options, contenders, [("ours / TFRecordDataset", "ours", "TFRecordDataset", "0.9 or more")], 8 * options.steps
+    )
+
+
+def _ours(options: Options, config: dict[str, Any], what: str = "run") -> Contender:
+    spec = {"what": what, "config": config, "workdir": str(options.scratch / uuid.uuid4().hex)}
+    return Contender("run_ours", spec, config.get("batch_size", 128))
+
+
+def _keras(config: dict[str, Any], what: str, **spec: bool) -> Contender:
+    return Contender("run_keras", {"what": what, "config": config, **spec}, config.get("batch_size", 128))
+
+
+def _torch(options: Options, spec: dict[str, int], precision: str, compiled: bool) -> Contender:
+    full = {**spec, "precision": precision, "compiled": compiled}
+    return Contender("run_torch", full, spec["batch_size"], options.torch_python or "")
+
+
+def _race(options: Options, contenders: dict[str, Contender], ratios: list[Ratio], steps: int = 0) -> None:
+    rates = take_turns(contenders, options.rounds, steps or options.steps)
+
+    def rates_of(name: str) -> list[float]:
+        rivals = [other for other in rates if other.startswith(name[:-1])] if name.endswith("*") else [name]
+        return max((rates[rival] for rival in rivals), key=statistics.median)
+
+    print_heading("contender", "images a second")
+    for name, values in rates.items():
+        print_row(name, describe(values, 0))
+    print()
+    print_heading("ratio", "measured", "target")
+    for title, first, second, target in ratios:
+        print_row(title, describe([a / b for a, b in zip(rates_of(first), rates_of(second), strict=True)], 2), target)
+    print()

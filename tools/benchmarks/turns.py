@@ -1,0 +1,90 @@
+"""Contenders in separate processes that run one at a time, in short turns.
+
+A machine's speed drifts from second to second. Turns that close together see the same machine, so their ratio holds.
+"""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+WARM_UP_TURNS = 2
+_MARK = "turn:"
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`module` is run with `spec` as JSON, and calls a `Gate` before each step."""
+
+    module: str
+    spec: Mapping[str, Any]
+    examples_per_step: int
+    python: str = sys.executable
+
+
+class Gate:
+    """In a contender: after each turn's steps it reports their time, and waits to be told to go on."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self._started = steps, time.perf_counter()
+
+    def __call__(self, step: int) -> None:
+        if step and step % self.steps == 0:
+            print(_MARK, time.perf_counter() - self._started, flush=True)
+            if not sys.stdin.readline():
+                sys.exit()
+            self._started = time.perf_counter()
+
+
+def take_turns(contenders: Mapping[str, Contender], rounds: int, steps: int) -> dict[str, list[float]]:
+    """Each contender's examples a second, round by round."""
+    with contextlib.ExitStack() as running:
+        processes = {name: running.enter_context(_started(each, steps)) for name, each in contenders.items()}
+        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        for number in range(rounds):
+            # Alternating the order cancels a steady drift.
+            for name in list(contenders)[:: -1 if number % 2 else 1]:
+                rates[name].append(steps * contenders[name].examples_per_step / _turn(processes[name]))
+    return rates
+
+
+def describe(values: list[float], digits: int) -> str:
+    """The median and the quartiles."""
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{median:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+@contextlib.contextmanager
+def _started(contender: Contender, steps: int) -> Iterator[subprocess.Popen[str]]:
+    command = [
+        contender.python,
+        "-m",
+        f"{__package__}.{contender.module}",
+        json.dumps({**contender.spec, "steps": steps}),
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            _seconds(process)
+            for _ in range(WARM_UP_TURNS - 1):
+                _turn(process)
+            yield process
+        finally:
+            process.kill()
+
+
+def _turn(process: subprocess.Popen[str]) -> float:
+    time.sleep(0.1)  # The last contender's threads may still be spinning.
+    print(file=process.stdin, flush=True)
+    return _seconds(process)
+
+
+def _seconds(process: subprocess.Popen[str]) -> float:
+    for line in process.stdout or ():
+        if line.startswith(_MARK):
+            return float(line.removeprefix(_MARK))
+    raise RuntimeError(f"a contender ended early: {process.args!r}")

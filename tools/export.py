@@ -1,0 +1,65 @@
+"""Writes a run's weights as a .keras file or a SavedModel, which load without Stillhouse.
+
+python -m tools.export --workdir=RUN --output=student.keras [--weights=last|best|ema]
+
+An output that does not end in .keras is a SavedModel folder. Either takes float32 pixels from 0 to 255 and gives
+logits. The class names go to NAME.classes.json beside a .keras file; a SavedModel has a class_names() function.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+import framework
+from framework import InputError, RunFolder, atomic, atomic_folder, config_from_flags, log, run_command, write_json
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("workdir", None, "The run's folder.", required=True, flag_values=FLAGS)
+flags.DEFINE_string("output", None, "A .keras file or a SavedModel folder.", required=True, flag_values=FLAGS)
+flags.DEFINE_enum(
+    "weights",
+    "final",
+    ["final", "last", "best", "ema"],
+    "last, best or ema. Default: as model.keras.",
+    flag_values=FLAGS,
+)
+flags.DEFINE_bool("overwrite", False, "Replace an earlier export.", flag_values=FLAGS)
+
+
+def main(arguments: list[str], overrides: dict[str, str]) -> None:
+    run, output = RunFolder(Path(FLAGS.workdir).expanduser()), Path(FLAGS.output).expanduser()
+    if arguments:
+        raise InputError(f"'{arguments[0]}' belongs to no flag. Give the run as --workdir=RUN.")
+    if not run.config_file.is_file():
+        raise InputError(f"{run.path} holds no run. Give the folder that has its config.json.")
+    is_export = output.is_file() if output.suffix == ".keras" else (output / "saved_model.pb").is_file()
+    if output.exists() and not (FLAGS.overwrite and is_export):
+        raise InputError(f"{output} exists. Choose another --output; --overwrite replaces only an earlier export.")
+    config_from_flags(str(run.config_file), overrides)  # The run's plugins may define layers.
+    model, class_names = framework.load_network(run.path, FLAGS.weights), run.class_names()
+    if output.suffix == ".keras":
+        write_json(output.with_suffix(".classes.json"), class_names)
+        with atomic(output) as partial:
+            model.save(partial)
+    else:
+        _write_saved_model(model, class_names, output)
+    log.info("Wrote the %s weights of %s to %s.", FLAGS.weights, run.path, output)
+
+
+def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None:
+    import keras
+    import tensorflow as tf
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    pixels = tf.TensorSpec(model.inputs[0].shape, name="pixels")
+    archive.add_endpoint("serve", lambda images: model(images, training=False), input_signature=[pixels])
+    archive.add_endpoint("class_names", tf.function(lambda: tf.constant(class_names)), input_signature=[])
+    with atomic_folder(output) as partial:
+        archive.write_out(str(partial), verbose=False)
+        write_json(partial / "assets.extra" / "classes.json", class_names)
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS, stoppable=False)

@@ -1,0 +1,49 @@
+"""Makes a bank of teacher logits from run folders and weight files.
+
+python -m tools.make_bank --output=bank.npy [--config=FILE --config.KEY=VALUE ...] SOURCE...
+
+A source is a run folder, a checkpoint, a .keras file (such as those in a run's snapshots/) or an EKG .pkl. The config
+names the dataset, and defaults to that of the first run folder. An interrupted bank resumes.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+import framework
+from framework import InputError, RunFolder, config_from_flags, log, run_command
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("output", None, "The .npy file to write.", required=True, flag_values=FLAGS)
+flags.DEFINE_string("config", None, "The experiment whose training split the bank covers.", flag_values=FLAGS)
+flags.DEFINE_integer("count", None, "Keep this many, spaced evenly by loss.", lower_bound=1, flag_values=FLAGS)
+flags.DEFINE_bool("keep_order", False, "Take the first source as the best, without measuring.", flag_values=FLAGS)
+flags.DEFINE_enum("dtype", "float32", ["float32", "float16"], "float16 halves the size.", flag_values=FLAGS)
+flags.DEFINE_bool("overwrite", False, "Replace the output if it exists.", flag_values=FLAGS)
+
+
+def main(arguments: list[str], overrides: dict[str, str]) -> None:
+    sources, output = [Path(argument) for argument in arguments], Path(FLAGS.output).expanduser()
+    if not sources:
+        raise InputError("no source was given. List run folders or weight files after the flags.")
+    if FLAGS.keep_order and FLAGS.count:
+        raise InputError("--count chooses by loss, so it cannot go with --keep_order. Leave one out.")
+    if output.is_dir() or (output.exists() and not FLAGS.overwrite):
+        raise InputError(f"{output} exists. Choose another --output, or pass --overwrite to replace a file.")
+    experiment = framework.Experiment(config_from_flags(FLAGS.config or _config_of_a_run(sources), overrides))
+    if not FLAGS.keep_order:
+        sources = framework.pick_teachers(experiment, sources, FLAGS.count or len(sources))
+    framework.on_chief(lambda: framework.make_bank(experiment, sources, output, FLAGS.dtype))
+    log.info("Wrote %s: %d examples, %d teacher(s).", output, len(experiment.dataset.train), len(sources))
+
+
+def _config_of_a_run(sources: list[Path]) -> str:
+    for source in sources:
+        for folder in (source, source.parent, source.parent.parent):
+            if RunFolder(folder).config_file.is_file():
+                return str(RunFolder(folder).config_file)
+    raise InputError("no source belongs to a run folder, so the dataset is unknown. Pass --config.")
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS)

@@ -1,0 +1,42 @@
+"""Groups runs by the settings that differ, prints their table, and writes DIR/report.html with the curves.
+
+python -m tools.report DIR... [--baseline=ARM] [--format=markdown|csv|latex]
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from framework import InputError, StillhouseError, atomic, log, run_command
+
+from .reports import formats
+from .reports.arms import choose_baseline, collect_arms
+from .reports.page import render_page
+from .reports.table import make_table
+
+RENDERERS = {"markdown": formats.markdown, "csv": formats.spreadsheet, "latex": formats.latex}
+
+FLAGS = flags.FlagValues()
+flags.DEFINE_string("baseline", None, "The arm to compare with: its name or KEY=VALUE.", flag_values=FLAGS)
+flags.DEFINE_enum("format", "markdown", list(RENDERERS), "markdown, csv or latex.", flag_values=FLAGS)
+flags.DEFINE_string("html", None, "Where the page goes. Default: report.html in the first DIR.", flag_values=FLAGS)
+
+
+def main(arguments: list[str], overrides: dict[str, str]) -> None:
+    if not arguments or overrides:
+        raise InputError("a report takes folders of runs, and no --config flags. See --help.")
+    roots = [Path(argument).expanduser() for argument in arguments]
+    arms = collect_arms(roots)
+    table = make_table(arms, choose_baseline(arms, FLAGS.baseline))
+    print(RENDERERS[FLAGS.format](table), end="")
+    page = Path(FLAGS.html) if FLAGS.html else roots[0] / "report.html"
+    try:
+        with atomic(page) as partial:
+            partial.write_text(render_page(roots[0].resolve().name, table, arms), encoding="utf-8", errors="replace")
+    except StillhouseError as error:
+        raise StillhouseError(f"cannot write {page} ({error.__cause__}). Choose another place with --html.") from None
+    log.info("Wrote %s.", page)
+
+
+if __name__ == "__main__":
+    run_command(main, FLAGS, stoppable=False)

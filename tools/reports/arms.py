@@ -1,0 +1,106 @@
+"""Finding runs, and grouping them into arms: runs whose identities differ in the seed alone."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from framework import InputError, RunFolder, digest, log, suggest
+
+from ..sweeps.manifest import read_manifest
+
+
+@dataclass
+class Arm:
+    # Settings and fingerprints; empty for an arm of a sweep of which no run has started.
+    identity: dict[str, Any]
+    name: str = ""
+    # What sets it apart from the other arms, each as KEY=VALUE.
+    differences: list[str] = field(default_factory=list)
+    finished: dict[int, RunFolder] = field(default_factory=dict)
+    # The state of each run that has no result.
+    others: list[str] = field(default_factory=list)
+
+
+def collect_arms(roots: list[Path]) -> list[Arm]:
+    arms: dict[str, Arm] = {}
+    not_started = []
+    found = {folder.path.resolve(): (folder, name, state) for root in roots for folder, name, state in _find_runs(root)}
+    for folder, name, state in found.values():
+        if not folder.config_file.is_file():
+            not_started.append((name, state))
+            continue
+        folder.config()  # Refuses a format that this release does not know.
+        stored = folder.identity()
+        identity = stored["settings"] | {key: f"#{value[:8]}" for key, value in stored["fingerprints"].items()}
+        seed = int(identity.pop("seed"))
+        arm = arms.setdefault(digest(identity), Arm(identity, name))
+        if state != "finished":
+            arm.others.append(state)
+        elif arm.finished.setdefault(seed, folder) != folder:
+            log.warning("%s repeats %s with the same seed, so it is left out.", folder.path, arm.finished[seed].path)
+    for name, state in not_started:
+        arm = next((arm for arm in arms.values() if arm.name == name), None) or arms.setdefault(name, Arm({}, name))
+        arm.others.append(state)
+    if not arms:
+        raise InputError(f"there is no run in {', '.join(map(str, roots))}. Give run folders, or folders of them.")
+    _name(list(arms.values()))
+    return list(arms.values())
+
+
+def choose_baseline(arms: list[Arm], wanted: str | None) -> Arm:
+    """By default the first arm that has a result."""
+    if wanted is None:
+        return next((arm for arm in arms if arm.finished), arms[0])
+    parts = set(wanted.lower().split())
+    matches = [arm for arm in arms if arm.name == wanted] or [
+        arm for arm in arms if parts <= {text.lower() for text in arm.differences}
+    ]
+    if len(matches) != 1:
+        raise InputError(f"--baseline={wanted} fits {len(matches)} arms. {suggest(wanted, (arm.name for arm in arms))}")
+    return matches[0]
+
+
+def _find_runs(root: Path) -> Iterator[tuple[RunFolder, str, str]]:
+    """Each run with its arm's name, if a sweep gave it one, and its state."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give run folders, or folders of them.")
+    planned, visited = set(), set()
+    for current, subfolders, _ in os.walk(root, followlinks=True):
+        folder = RunFolder(Path(current))
+        is_run = folder.config_file.is_file() and folder.identity_file.is_file()
+        subfolders[:] = [] if is_run or folder.path.resolve() in visited else sorted(subfolders)
+        visited.add(folder.path.resolve())
+        for run in read_manifest(folder.path):
+            planned.add(run.folder)
+            yield run.folder, run.arm, run.state()
+        if is_run and folder not in planned:
+            yield folder, "", folder.status()
+
+
+def _name(arms: list[Arm]) -> None:
+    started = [arm for arm in arms if arm.identity]
+    for key in sorted({key for arm in started for key in arm.identity}):
+        # An absent section is a difference. An absent option is not: its plugin's name already shows that.
+        absence_counts = key == "init_from" or (key.endswith(".name") and key.count(".") == 1)
+        holders = [arm for arm in started if absence_counts or key in arm.identity]
+        values = [_as_text(arm.identity.get(key)) for arm in holders]
+        if len(set(values)) > 1:
+            for arm, value in zip(holders, values, strict=True):
+                arm.differences.append(f"{key}={value}")
+    names = [arm.name for arm in arms]
+    for arm in started:
+        if not arm.name or names.count(arm.name) > 1:
+            arm.name = " ".join(filter(None, [arm.name, *arm.differences])) or "all runs"
+    # What is left, such as a plugin edited in some runs only, is told apart by the whole identity.
+    names = [arm.name for arm in arms]
+    for arm in started:
+        if names.count(arm.name) > 1:
+            arm.name += f" #{digest(arm.identity)[:6]}"
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"({','.join(map(_as_text, value))})"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)

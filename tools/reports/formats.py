@@ -1,0 +1,107 @@
+"""The table as Markdown, CSV, LaTeX and HTML. In each, what users named stays plain text."""
+
+import csv
+import dataclasses
+import html
+import io
+import re
+
+from .table import Row, Table
+
+HEADINGS = ("Arm", "Seeds", "Last epoch", "Best epoch", "Difference [95%]", "Parameters", "MACs", "Time", "Not counted")
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After the line break that ends a row, a bare [ or * would be read as its argument.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def markdown(table: Table) -> str:
+    def escape(cell: str) -> str:
+        return re.sub(r"[\\`*|<>&~$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[])", r"\\\g<0>", cell)
+
+    headings, *rows = _cells(table)
+    lines = [headings, [":--", *["--:"] * 7, ":--"][: len(headings)], *([*map(escape, row)] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{table.caption}\n"
+
+
+def latex(table: Table) -> str:
+    cells = _cells(table)
+    headings, *rows = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in cells)
+    opening = rf"\begin{{tabular}}{{{'lrrrrrrrl'[: len(cells[0])]}}}"
+    return "\n".join(
+        [f"% {table.caption}", opening, r"\hline", headings, r"\hline", *rows, r"\hline", "\\end{tabular}\n"]
+    )
+
+
+def spreadsheet(table: Table) -> str:
+    """One number a column. A spreadsheet would run text that starts like a formula, so that gets a quote first."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, str):
+            return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+        return f"{value:.2f}" if isinstance(value, float) else value
+
+    output = io.StringIO()
+    writer = csv.writer(output)
+    writer.writerow(field.name for field in dataclasses.fields(Row))
+    writer.writerows(map(plain, dataclasses.astuple(row)) for row in table.rows)
+    return output.getvalue()
+
+
+def html_table(table: Table) -> str:
+    headings, *rows = ([*map(html.escape, row)] for row in _cells(table))
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><caption>{html.escape(table.caption)}</caption><tr>{head}</tr>{body}</table>"
+
+
+def _cells(table: Table) -> list[list[str]]:
+    """The headings and the rows. The last column is there only when a run is not counted."""
+    columns = len(HEADINGS) - (not any(row.not_counted for row in table.rows))
+    return [cells[:columns] for cells in [list(HEADINGS), *map(_row_cells, table.rows)]]
+
+
+def _row_cells(row: Row) -> list[str]:
+    return [
+        " ".join(row.arm.split()),
+        str(row.seeds),
+        _spread(row.last_mean, row.last_deviation),
+        _spread(row.best_mean, row.best_deviation),
+        _difference(row),
+        *("-" if count is None else f"{count:,}" for count in (row.parameters, row.macs)),
+        _duration(row.train_seconds),
+        row.not_counted,
+    ]
+
+
+def _spread(mean: float | None, deviation: float | None) -> str:
+    if mean is None:
+        return "-"
+    return f"{mean:.2f}" if deviation is None else f"{mean:.2f} ± {deviation:.2f}"
+
+
+def _difference(row: Row) -> str:
+    if row.difference is None:
+        return "baseline" if row.is_baseline else "-"
+    interval = "" if row.difference_low is None else f" [{row.difference_low:+.2f}, {row.difference_high:+.2f}]"
+    return f"{row.difference:+.2f}{interval}" + (
+        f" ({row.paired_seeds} paired)" if row.paired_seeds < row.seeds else ""
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

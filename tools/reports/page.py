@@ -1,0 +1,57 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import html
+
+from .arms import Arm
+from .charts import Curve, chart, over_seeds, stroke
+from .formats import html_table
+from .table import Table
+
+# Title, split, metric and scale.
+CHARTS = (
+    ("Test accuracy (%)", "eval", "accuracy", 100),
+    ("Test cross-entropy", "eval", "loss", 1),
+    ("Training loss (each arm has its own objective)", "train", "loss", 1),
+    ("Teachers kept", "train", "teachers_kept", 1),
+)
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 2em auto;
+  padding: 0 1em; overflow-wrap: anywhere }
+section { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+caption { caption-side: bottom; text-align: left; color: #666; padding-top: .6em }
+th, td { padding: .35em .7em; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 10em }
+ul { list-style: none; padding: 0 } li svg { width: 28px; height: 10px; margin-right: .5em } small { color: #666 }
+main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5em }
+figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { font-size: 12px; fill: #555 }
+"""
+
+
+def render_page(title: str, table: Table, arms: list[Arm]) -> str:
+    logs = [[folder.metrics() for folder in arm.finished.values()] for arm in arms]
+    figures = []
+    for heading, split, metric, scale in CHARTS:
+        curves = []
+        for style, (arm, runs) in enumerate(zip(arms, logs, strict=True)):
+            values = [
+                {line["epoch"]: scale * line[metric] for line in lines if line["split"] == split and metric in line}
+                for lines in runs
+            ]
+            if any(values):
+                curves.append(Curve(arm.name, style, over_seeds(values)))
+        figures += [chart(heading, curves)] if curves else []
+    legend = "".join(_legend_entry(style, arm) for style, arm in enumerate(arms) if arm.finished)
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{html.escape(title)}</title><style>{STYLE}</style><h1>{html.escape(title)}</h1>"
+        f"<section>{html_table(table)}</section><h2>Curves</h2>"
+        "<p>A line is the mean of the finished seeds, and its band runs from the lowest to the highest.</p>"
+        f"<ul>{legend}</ul><main>{''.join(figures)}</main></html>\n"
+    )
+
+
+def _legend_entry(style: int, arm: Arm) -> str:
+    settings = " ".join(text for text in arm.differences if text not in arm.name)
+    swatch = f'<svg><path d="M0 5H28" {stroke(style)}/></svg>'
+    return f"<li>{swatch}{html.escape(arm.name)} <small>{html.escape(settings)}</small></li>"

@@ -1,0 +1,58 @@
+"""A sweep's list of runs, kept in its folder as sweep.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework import RunFolder, locked, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Run:
+    arm: str
+    seed: int
+    folder: RunFolder
+    # The flags of framework.main, apart from --workdir.
+    flags: tuple[str, ...]
+
+    @property
+    def log_file(self) -> Path:
+        return self.folder.path.with_suffix(".log")
+
+    @property
+    def failure_file(self) -> Path:
+        """It exists while the last attempt is one that failed."""
+        return self.folder.path.with_suffix(".failed")
+
+    def command(self, python: str) -> list[str]:
+        return [python, "-m", "framework.main", *self.flags, f"--workdir={self.folder.path}"]
+
+    def state(self) -> str:
+        status = self.folder.status()
+        if status in ("new", "stopped") and self.failure_file.exists():
+            return "failed"
+        return "pending" if status == "new" else status
+
+    def detail(self) -> str:
+        state = self.state()
+        if state == "finished":
+            return f"last accuracy {self.folder.summary()['final']['accuracy']:.2%}"
+        if state in ("failed", "diverged"):
+            return f"see {self.log_file}"
+        lines = self.folder.metrics()
+        return f"step {lines[-1]['step']}" if lines else ""
+
+
+def read_manifest(root: Path) -> list[Run]:
+    entries = read_json(root / "sweep.json")["runs"] if (root / "sweep.json").is_file() else []
+    return [Run(run["arm"], run["seed"], RunFolder(root / run["folder"]), tuple(run["flags"])) for run in entries]
+
+
+def record_runs(root: Path, runs: list[Run]) -> None:
+    """Adds to the list. Folders are stored relative to the sweep's, so that it can be moved."""
+    with locked(root / ".sweep.lock", wait=True):
+        by_folder = {run.folder: run for run in [*read_manifest(root), *runs]}
+        entries = [
+            {"arm": run.arm, "seed": run.seed, "folder": str(run.folder.path.relative_to(root)), "flags": run.flags}
+            for run in by_folder.values()
+        ]
+        write_json(root / "sweep.json", {"format_version": 1, "runs": entries})

@@ -1,0 +1,102 @@
+"""From a sweep's flags to its runs, all validated."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import framework
+from framework import InputError, RunFolder, config_from_flags, digest, heartbeat, log, suggest
+
+from .manifest import Run
+
+MAX_RUNS = 10_000
+
+# An arm's name to its overrides.
+Arms = dict[str, dict[str, str]]
+
+
+def list_arms(spec: str, varied: list[str], only: list[str], overrides: dict[str, str]) -> Arms:
+    axes = [_named_arms(spec, only), *map(_axis, varied)]
+    if math.prod(map(len, axes)) > MAX_RUNS:
+        raise InputError(f"the grid is above the limit of {MAX_RUNS:,} runs. Vary less.")
+    arms = {}
+    for choice in itertools.product(*(axis.items() for axis in axes)):
+        settings = [setting for _, own in choice for setting in own.items()] + list(overrides.items())
+        keys = [key for key, _ in settings]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise InputError(f"{twice} is set twice, among the arms, --vary and --config.{twice}. Set it once.")
+        arms[" ".join(name for name, _ in choice if name) or "default"] = dict(settings)
+    return arms
+
+
+def validated_runs(spec: str, arms: Arms, seeds: int, root: Path) -> list[Run]:
+    """Ordered by seed, so that an unfinished sweep can already compare all its arms."""
+    if len(arms) * seeds > MAX_RUNS:
+        raise InputError(f"{len(arms) * seeds} runs are above the limit of {MAX_RUNS:,}. Use fewer seeds.")
+    runs = []
+    identities: dict[str, str] = {}
+    datasets: dict[str, framework.Dataset] = {}
+    for arm, overrides in arms.items():
+        try:
+            config = config_from_flags(spec, overrides)
+            experiment = framework.Experiment(config, datasets.get(repr(config["dataset"])))
+            datasets = {repr(config["dataset"]): experiment.dataset}
+            for seed in range(config["seed"], config["seed"] + seeds):
+                flags = (f"--config.{key}={value}" for key, value in (overrides | {"seed": str(seed)}).items())
+                run = Run(
+                    arm, seed, RunFolder(root / _folder_name(arm, arms) / f"seed{seed}"), (f"--config={spec}", *flags)
+                )
+                if seed == config["seed"] or run.folder.config_file.exists():
+                    framework.check(
+                        experiment if seed == config["seed"] else experiment.replace(seed=seed), run.folder.path
+                    )
+                runs.append((seed - config["seed"], run))
+                heartbeat()
+        except InputError as error:
+            raise InputError(f"in the arm {arm}: {error}") from None
+        if (twin := identities.setdefault(experiment.identity.digest, arm)) != arm:
+            log.warning("The arms %s and %s are the same experiment.", twin, arm)
+    return [run for _, run in sorted(runs, key=lambda entry: entry[0])]
+
+
+def _axis(flag: str) -> Arms:
+    key, _, text = flag.removeprefix("config.").partition("=")
+    values = [value.strip() for value in re.findall(r"(?:\([^)]*\)|\[[^\]]*\]|[^,])+", text)]
+    if not key or not values or len(set(values)) < len(values):
+        raise InputError(f"--vary={flag} needs a key and distinct values. Write it like --vary=loss.mask=true,false.")
+    if key == "seed":
+        raise InputError("seeds are repeats of an arm, not arms. Use --seeds=N, and --config.seed for the first.")
+    return {f"{key}={value}": {key: value} for value in values}
+
+
+def _named_arms(spec: str, only: list[str]) -> Arms:
+    file = framework.ExperimentFile.find(spec)
+    named = (file.call("get_arms") if file.path.suffix == ".py" else None) or {}
+    if not isinstance(named, Mapping) or not all(hasattr(arm, "items") for arm in named.values()):
+        raise InputError(f'get_arms() of {file.path} must return a dict like {{"sam": {{"optimizer.name": "sam"}}}}.')
+    arms = {str(name): dict(_as_flags(arm, "")) for name, arm in named.items()}
+    for name in only:
+        if name not in arms:
+            raise InputError(f"{file.path} has no arm '{name}'. {suggest(name, arms)}")
+    return {name: arms[name] for name in only or arms} or {"": {}}
+
+
+def _as_flags(settings: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if hasattr(value, "items"):
+            yield from _as_flags(value, f"{prefix}{key}.")
+        elif isinstance(value, list | tuple):
+            yield prefix + key, f"({','.join(map(str, value))})"
+        else:
+            yield prefix + key, "none" if value is None else str(value)
+
+
+def _folder_name(arm: str, arms: Arms) -> str:
+    """The arm's name where that is a safe one for a folder, and otherwise a tamed form with a hash."""
+    plain = arm.replace(" ", ",")
+    tamed = re.sub(r"[^A-Za-z0-9_=,.+-]|^[.-]", "_", plain)[:120]
+    rivals = [other for other in arms if other.replace(" ", ",").lower() == plain.lower()]
+    return plain if tamed == plain and len(rivals) == 1 else f"{tamed}-{digest(arm)[:6]}"
