@@ -51,8 +51,9 @@ def _configure_cpus(count: int, at_least: int) -> list[str]:
 
 def configure_kernels(deterministic: bool) -> None:
     """Settings that TensorFlow has only for the whole process."""
-    # This pass gains nothing here, and under mixed precision it leaves a cycle in the graph of the step.
-    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
+    # Neither pass speeds up the step. Under mixed precision the first leaves a cycle in its graph, and the second
+    # fuses layers, such as batch norm and tanh, into kernels that do not exist.
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False, "remapping": False})
     if deterministic:
         tf.config.experimental.enable_op_determinism()
     else:

@@ -15,7 +15,7 @@ from types import ModuleType
 from .errors import InputError
 from .files import digest
 from .quiet import load_tensorflow
-from .sources import INSTALL_ROOT, remember_sources
+from .sources import INSTALL_ROOT, forget_edited_modules, remember_sources
 
 ENTRY_POINT_GROUP = "stillhouse.plugins"
 
@@ -23,6 +23,7 @@ ENTRY_POINT_GROUP = "stillhouse.plugins"
 def load_plugins(entries: Sequence[str] = ()) -> tuple[str, ...]:
     """Registers every plugin. Returns `entries` with their paths made absolute."""
     _load_installed()
+    forget_edited_modules()
     loaded = tuple(_load_entry(entry) for entry in entries)
     remember_sources()
     return loaded

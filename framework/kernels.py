@@ -81,11 +81,16 @@ def _statistics_stay_local(layer: Any) -> Iterator[None]:
 
 
 def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-    """Gives Philox its key directly: the usual op derives one key under XLA and another without."""
+    """The same mask with XLA and without. They agree on Philox's raw bits, but not on keys from seeds or on floats."""
     if not training or layer.rate == 0:
         return inputs
     key, call = tf.unstack(tf.cast(layer.seed_generator.next(), tf.uint64))
-    noise = tf.raw_ops.StatelessRandomUniformV2(
-        shape=tf.shape(inputs), key=[key], counter=[tf.zeros_like(call), call], alg=tf.random.Algorithm.PHILOX.value
+    bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=tf.shape(inputs),
+        key=[key],
+        counter=[tf.zeros_like(call), call],
+        alg=tf.random.Algorithm.PHILOX.value,
+        dtype=tf.int32,
     )
-    return inputs * (tf.cast(noise >= layer.rate, inputs.dtype) * (1 / (1 - layer.rate)))
+    kept = bits >= int((layer.rate - 0.5) * 2**32)
+    return inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - layer.rate)))

@@ -46,6 +46,7 @@ _ALLOWED = {
     ("numpy.core.multiarray", "scalar"): lambda dtype, data: _from_buffer(data, dtype),
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
     ("_codecs", "encode"): lambda text, _encoding: text.encode("latin1"),
+    ("__builtin__", "bytes"): lambda: b"",
     ("collections", "OrderedDict"): dict,
 }
 

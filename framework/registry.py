@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .errors import InputError, suggest
@@ -33,16 +34,12 @@ class Plugin:
     factory: Callable[..., Any]
     options: dict[str, Option]
     needs: tuple[str, ...]
+    # Where the factory is defined. A module outside any file, such as a notebook, goes by its name.
+    origin: str
 
     @property
     def summary(self) -> str:
         return (inspect.getdoc(self.factory) or "").partition("\n")[0]
-
-    @property
-    def origin(self) -> str:
-        """Where the factory is defined. A module outside any file, such as a notebook, goes by its name."""
-        module = inspect.getmodule(self.factory)
-        return f"{getattr(module, '__file__', self.factory.__module__)}:{self.factory.__qualname__}"
 
     def build(self, provided: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
         return self.factory(**{name: provided[name] for name in self.needs}, **options)
@@ -62,7 +59,9 @@ def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]
     def add(factory: Factory) -> Factory:
         options = options_of(factory)
         needs = tuple(parameter for parameter in inspect.signature(factory).parameters if parameter not in options)
-        plugin = Plugin(kind, name or factory.__name__, factory, options, needs)
+        file = getattr(inspect.getmodule(factory), "__file__", None)
+        origin = f"{Path(file).resolve() if file else factory.__module__}:{factory.__qualname__}"
+        plugin = Plugin(kind, name or factory.__name__, factory, options, needs, origin)
         _check(plugin)
         _plugins[kind][plugin.name] = plugin
         return factory

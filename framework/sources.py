@@ -19,6 +19,7 @@ INSTALL_ROOT = Path(__file__).resolve().parent.parent
 
 _LIBRARIES = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
 _as_loaded: dict[Any, dict[Path, bytes]] = {}
+_outdated: set[Any] = set()
 
 
 def remember_sources() -> None:
@@ -26,6 +27,17 @@ def remember_sources() -> None:
     for kind in PROVIDED:
         for plugin in plugins_of(kind).values():
             source_files(plugin)
+
+
+def forget_edited_modules() -> None:
+    """In a live process, such as a notebook, makes the next import of an edited plugin run it afresh."""
+    for factory, files in list(_as_loaded.items()):
+        if factory not in _outdated and any(
+            file.is_file() and file.read_bytes() != text for file, text in files.items()
+        ):
+            _outdated.add(factory)
+            for name in [name for name, module in list(sys.modules.items()) if _file_of(module) in files]:
+                del sys.modules[name]
 
 
 def source_files(plugin: Plugin) -> dict[Path, bytes]:
@@ -40,10 +52,10 @@ def source_files(plugin: Plugin) -> dict[Path, bytes]:
 
 def source_digest(plugin: Plugin) -> str | None:
     """None for a plugin as shipped, so that a new release resumes the runs of an older one."""
-    if not _file_of(sys.modules.get(plugin.factory.__module__)):
-        return digest(list(_describe(plugin.factory, set())))
-    files = source_files(plugin)
-    return digest(sorted(map(_sum, files.values()))) if files else None
+    if files := source_files(plugin):
+        return digest(sorted(map(_sum, files.values())))
+    has_file = _file_of(sys.modules.get(plugin.factory.__module__))
+    return None if has_file else digest(list(_describe(plugin.factory, set())))
 
 
 def _sum(source: bytes) -> str:
@@ -57,7 +69,7 @@ def _shipped_sums() -> set[str]:
 
 
 def _file_of(module: ModuleType | None) -> Path | None:
-    file = getattr(module, "__file__", None)
+    file = getattr(module, "__dict__", {}).get("__file__")  # Asking a lazy module for it would import things.
     return Path(file).resolve() if file and file.endswith(".py") and Path(file).is_file() else None
 
 

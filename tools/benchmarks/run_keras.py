@@ -16,9 +16,9 @@ import tensorflow as tf  # noqa: E402
 
 
 def _model_and_batch(spec: dict[str, Any]) -> tuple[keras.Model, tf.Tensor, tf.Tensor]:
-    # Keras is not deterministic by default, so it does not pay for that here.
+    # Keras gets TensorFlow's defaults: every graph pass, and no determinism.
     experiment = framework.Experiment(spec["config"] | {"deterministic": False})
-    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": True})
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": True, "remapping": True})
     model, (share,) = experiment.student.model, experiment.batches.at(0)
     if experiment.plan.precision != "float32":
         for layer in model.layers:

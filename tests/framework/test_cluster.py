@@ -1,0 +1,101 @@
+"""Several workers, as real processes on loopback."""
+
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import framework
+from tests.support import (
+    config_flag,
+    finish,
+    group,
+    kd_sam,
+    logged,
+    saved,
+    small,
+    start,
+    tf_configs,
+    tiny,
+    wait_until,
+)
+
+
+@pytest.fixture
+def workers():
+    """Starts two. `second` holds extra flags for the one that is not the chief, which is also the one to stall."""
+    started = []
+
+    def launch(config, *flags, second=(), stall_at=""):
+        flag, (chief, other) = config_flag(config), tf_configs(2)
+        pair = [
+            start(flag, "--workdir=run", *flags, TF_CONFIG=chief),
+            start(flag, "--workdir=run", *flags, *second, TF_CONFIG=other, STALL_AT=stall_at),
+        ]
+        started.extend(pair)
+        if stall_at:
+            wait_until(Path("stalled").exists, *pair)
+        return pair
+
+    yield launch
+    for process in started:
+        process.kill()
+
+
+def assert_like_one_process(config):
+    framework.train(config, "alone")
+    for split in ("train", "eval"):
+        assert logged("run", split) == pytest.approx(logged("alone", split), abs=1e-5)
+    assert set(logged("run", "eval", "examples")) == {37}
+    np.testing.assert_allclose(group(saved("run"), "model"), group(saved("alone"), "model"), atol=1e-5, rtol=0)
+
+
+def test_two_workers_train_a_teacher_and_a_student_as_one_process_does(workers, monkeypatch):
+    config = kd_sam(teacher={"name": "snapshots", "experiment": small(epochs=1), "count": 2})
+    chief, other = map(finish, workers(config, "--config.replicas=2"))
+    assert json.loads(chief.stdout)["steps"] == 12 and other.stdout == other.stderr == ""
+    assert set(logged("run", key="replicas")) == {4}
+    monkeypatch.setenv("STILLHOUSE_CACHE", "another cache")
+    assert_like_one_process(config)
+
+
+def test_a_signal_to_the_non_chief_stops_both_and_one_process_resumes(workers):
+    config = kd_sam(schedule="stalling")
+    pair = workers(config, stall_at="5")
+    pair[1].send_signal(signal.SIGUSR1)
+    pair[1].send_signal(signal.SIGTERM)
+    Path("stalled").unlink()
+    assert all("Stopped by SIG" in finish(process, 75).stderr for process in pair)
+    stopped_at = logged("run", key="step")[-1]
+    assert 5 < stopped_at < 12 and Path(f"run/checkpoints/step_{stopped_at:09d}.npz").is_file()
+    framework.train(config, "run")
+    assert logged("run", key="replicas") == [2] * stopped_at + [1] * (12 - stopped_at)
+    assert_like_one_process(config)
+
+
+def test_a_killed_worker_ends_the_other_and_both_resume(workers):
+    config = kd_sam(schedule="stalling", peer_timeout_seconds=60)
+    chief, other = workers(config, stall_at="6")
+    other.kill()
+    message = finish(chief, 1).stderr
+    assert "lost contact with a peer" in message and "Traceback" not in message
+    assert "Resuming from step 4" in next(iter([finish(process).stderr for process in workers(config)]))
+    assert_like_one_process(config)
+
+
+def test_a_stuck_worker_ends_the_other(workers):
+    chief, _ = workers(small(schedule="stalling", peer_timeout_seconds=15), stall_at="2")
+    assert "peer_timeout_seconds (now 15)" in finish(chief, 1).stderr
+
+
+def test_an_absent_worker_ends_the_other():
+    chief = start(config_flag(tiny(peer_timeout_seconds=1)), "--workdir=run", TF_CONFIG=tf_configs(2)[0])
+    assert "dead, stuck or absent" in finish(chief, 1).stderr and not Path("run").exists()
+
+
+def test_workers_with_different_configs_are_refused(workers):
+    for process in workers(tiny(), second=["--config.seed=1"]):
+        assert "seed: 0 on the chief, 1 on worker 1" in finish(process, 2).stderr
+    assert not Path("run").exists()

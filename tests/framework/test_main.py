@@ -1,0 +1,124 @@
+"""The command, as a real process."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import framework
+from framework import registry
+from tests.support import (
+    ROOT,
+    command,
+    config_flag,
+    environment,
+    finish,
+    refused,
+    small,
+    snapshot,
+    start,
+    tiny,
+    wait_until,
+    without_timing,
+)
+
+
+def test_train_then_evaluate_in_the_default_workdir():
+    flag = config_flag(tiny(), "mine")
+    trained = command(flag, "--config.schedule.learning_rate", "1", "--config.keep_every_epochs=1")
+    (workdir,) = Path("runs").iterdir()
+    summary = json.loads(trained.stdout)
+    assert re.fullmatch(r"mine-[0-9a-f]{8}", workdir.name)
+    assert all(line.startswith(("runs/", "train step", "eval  step")) for line in trained.stderr.splitlines())
+    assert summary == json.loads((workdir / "summary.json").read_text())
+    assert (summary["steps"], summary["parameters"], summary["macs"]) == (8, 1090, 1080)
+    config = json.loads((workdir / "config.json").read_text())
+    assert (config["format_version"], config["schedule"]["learning_rate"], config["optimizer"]["momentum"]) == (
+        1,
+        1,
+        0.9,
+    )
+    assert (workdir / "source" / "mine.py").read_text() == Path("mine.py").read_text()
+    assert "--config.schedule.learning_rate 1" in json.loads((workdir / "provenance.json").read_text())["command"]
+    assert sorted(path.name for path in (workdir / "snapshots").iterdir()) == ["epoch_0001.keras", "epoch_0002.keras"]
+
+    before = snapshot(workdir)
+    assert framework.train(tiny(schedule={"name": "constant", "learning_rate": 1}), source="mine.py") == summary
+    assert json.loads(command(f"--workdir={workdir}", "--mode=eval").stdout) | {"step": 8} == summary["final"]
+    assert snapshot(workdir) == before
+
+
+def test_the_git_state_is_recorded():
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    Path("notes").write_text("old\n")
+    for words in (["init", "-q"], ["add", "notes"], ["commit", "-qm", "start"]):
+        subprocess.run([*git, *words], check=True)
+    Path("notes").write_text("new\n")
+    framework.train(tiny(), "run", stop_at_step=0)
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert json.loads(Path("run/provenance.json").read_text())["git_commit"] == head
+    assert "-old\n+new\n" in Path("run/git.diff").read_text()
+
+
+def test_bad_input_is_one_line_and_status_2():
+    done = command(config_flag(tiny()), "--config.epocs=1", status=2)
+    assert len(done.stderr.splitlines()) == 1 and "'epochs'" in done.stderr
+    assert "'workdir'" in command("--work_dir=x", status=2).stderr
+    assert not Path("runs").exists()
+
+
+def test_list_needs_no_config():
+    listing = command("--mode=list").stdout
+    for kind in registry.PROVIDED:
+        assert all(f"  {name}: {plugin.summary}" in listing for name, plugin in registry.plugins_of(kind).items())
+    assert "rho = 0.05" in listing
+
+
+def test_signals_kills_and_the_lock():
+    config = small(schedule="stalling", checkpoint_every_steps=3)
+    flags = (config_flag(config), "--workdir=run")
+
+    early = start(*flags)
+    wait_until(lambda: "tensorflow" in Path(f"/proc/{early.pid}/maps").read_text(), early)
+    early.send_signal(signal.SIGTERM)
+    assert "Traceback" not in finish(early, 75).stderr
+
+    killed = start(*flags, STALL_AT="5")
+    wait_until(Path("stalled").exists, killed)
+    with refused(f"in use by process {killed.pid}"):
+        framework.train(config, "run")
+    killed.kill()
+    finish(killed, -signal.SIGKILL)
+
+    assert framework.train(config, "run")["weights_sha256"] == framework.train(config, "whole")["weights_sha256"]
+    assert without_timing("run") == without_timing("whole")
+
+
+def test_a_terminal_gets_a_bar_with_an_eta():
+    reader, terminal = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=terminal, check=True)
+    words = [sys.executable, "-m", "framework.main", config_flag(tiny())]
+    subprocess.run(words, stdout=subprocess.DEVNULL, stderr=terminal, env=environment(), check=True, timeout=200)
+    shown = os.read(reader, 1 << 16).decode(errors="replace")
+    assert re.search(r"training: .*\d/8 \[\d\d:\d\d<\d\d:\d\d", shown) and "train step" not in shown
+
+
+def test_the_wheel_works_beside_the_users_own_packages():
+    ignored = ("--exclude=.*", "--exclude=build", "--exclude=runs", "--exclude=*.egg-info")
+    Path("source").mkdir()
+    archive = subprocess.check_output(["tar", "c", *ignored, "-C", ROOT, *(path.name for path in ROOT.iterdir())])
+    subprocess.run(["tar", "x", "-C", "source"], input=archive, check=True)
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target=site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, "./source"], check=True, capture_output=True)
+    for package in ("plugins", "experiments"):
+        Path(package).mkdir()
+        Path(package, "__init__.py").write_text("raise RuntimeError('the user\\'s own package')")
+    done = command("--config=experiments/quickstart.py", "--mode=check", PYTHONPATH=str(Path("site").absolute()))
+    plan = json.loads(done.stdout)["plan"]
+    assert (plan["steps"], plan["replicas"], plan["accumulation"], plan["parameters"]) == (264, 1, 4, 77754)
+    assert not Path("runs").exists() and not Path("cache").exists()
+    assert Path("site/tools/requeue.sbatch").is_file() and Path("site/plugins/datasets/digits.LICENSE").is_file()

@@ -1,0 +1,102 @@
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import framework
+from framework import Stopped, inference, loop
+from tests.support import BANK, DATA, command, config_flag, finish, logged, refused, small, start, tiny
+
+
+def distilled(count=3, epochs=6, **changes):
+    teacher = {"name": "snapshots", "experiment": tiny(epochs=epochs), "count": count}
+    return tiny(loss="multi_view_kd", teacher=teacher) | changes
+
+
+def training_loss(logits):
+    return float(np.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(DATA["y_train"], logits)))
+
+
+def test_snapshots_are_spaced_evenly_by_training_loss_and_cached(notes):
+    np.savez("data.npz", **DATA | {"y_test": (DATA["y_test"] + 1) % 10})  # The test split would rank them backwards.
+    config = distilled(dataset={"name": "npz", "path": "data.npz"})
+    framework.train(config, "run")
+    (folder,) = Path("cache/teachers").iterdir()
+    models = map(framework.load_network, (folder / "run" / "snapshots").iterdir())
+    losses = np.array([training_loss(model(DATA["x_train"].astype("float32"))) for model in models])
+    middle = losses[np.abs(losses - (losses.min() + losses.max()) / 2).argmin()]
+    bank = np.load(next(folder.glob("*.npy")))
+    assert len(losses) == 12
+    assert [training_loss(bank[..., k]) for k in range(3)] == pytest.approx([losses.min(), middle, losses.max()])
+
+    framework.train(config | {"seed": 1, "replicas": 2}, "another seed")
+    assert notes().count("Training the teacher") == 1
+    assert (
+        framework.Experiment(distilled(epochs=7)).teacher.fingerprint
+        != framework.Experiment(distilled()).teacher.fingerprint
+    )
+
+
+def test_a_teacher_that_is_stopped_resumes(monkeypatch, notes):
+    for place, name in ((loop.Loop, "_log"), (inference.Inference, "logits")):
+        original = getattr(place, name)
+        with monkeypatch.context() as patched, pytest.raises(Stopped):
+            patched.setattr(place, name, lambda *a, f=original: os.kill(os.getpid(), signal.SIGTERM) or f(*a))
+            framework.train(distilled(epochs=1), "run")
+    resumed = framework.train(distilled(epochs=1), "run")
+    assert "Resuming from step 4" in notes()
+    monkeypatch.setenv("STILLHOUSE_CACHE", "another cache")
+    assert resumed["weights_sha256"] == framework.train(distilled(epochs=1), "whole")["weights_sha256"]
+
+
+def test_runs_that_start_together_share_one_teacher():
+    flag = config_flag(distilled(epochs=30))
+    runs = [start(flag, f"--config.seed={seed}") for seed in (0, 1)]
+    assert sorted("Training the teacher" in finish(run).stderr for run in runs) == [False, True]
+
+
+def test_an_online_teacher_sees_the_views_once_in_inference_mode(monkeypatch):
+    framework.train(small(), "teacher")
+    config = small(loss="kd", teacher={"name": "online", "sources": ["teacher"] * 2}, views=2, mix="mixup")
+    experiment, calls = framework.Experiment(config | {"optimizer": "sam"}), []
+    (share,), teacher = experiment.batches.at(0), experiment.teacher
+    logits = experiment.objective.teach(
+        list(map(tf.constant, teacher.weights)), share.images[0], share.stored[0]
+    ).logits
+    expected = framework.load_network("teacher")(share.images[0], training=False)
+    np.testing.assert_allclose(logits[..., 1], np.reshape(expected, (16, 2, 10)), atol=1e-5)
+    original = teacher.predict
+    monkeypatch.setattr(teacher, "predict", lambda *arguments: calls.append(1) or original(*arguments))
+    experiment.make_step()([share], 0, 0.1, [False])
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (small(loss={"name": "fitnet", "feature": "stage1"}, teacher=BANK), "logits only"),
+        (small(loss="attention_transfer", teacher=distilled()["teacher"]), "logits only"),
+        (tiny(loss="kd", teacher=BANK, mix="mixup"), "under a mix"),
+        (distilled(count=5, epochs=1), "teacher.count is 5"),
+        (distilled(teacher={"name": "snapshots", "experiment": tiny(batch_size=99)}), "teacher.experiment: batch_size"),
+        (tiny(loss="kd", teacher={"name": "online", "sources": ["absent"]}), "absent"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_any_training(config, message):
+    with refused(message):
+        framework.train(config, "run")
+    assert not Path("run").exists() and not Path("cache/teachers").exists()
+
+
+def test_make_bank_puts_the_best_first_and_agrees_with_the_online_teacher():
+    framework.train(tiny(keep_every_epochs=1), "teacher")
+    sources = ["teacher/snapshots/epoch_0001.keras", "teacher"]
+    command("--output=bank.npy", *sources, module="tools.make_bank")
+    assert "--overwrite" in command("--output=bank.npy", "teacher", module="tools.make_bank", status=2).stderr
+    framework.train(tiny(loss="multi_view_kd", teacher={"name": "bank", "path": "bank.npy"}), "stored")
+    framework.train(tiny(loss="multi_view_kd", teacher={"name": "online", "sources": sources[::-1]}), "live")
+    assert logged("stored") == pytest.approx(logged("live"), abs=1e-5)
+    assert training_loss(np.load("bank.npy")[..., 0]) < training_loss(np.load("bank.npy")[..., 1])

@@ -1,0 +1,154 @@
+"""Small experiments, files and processes for the tests."""
+
+import contextlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import framework
+from framework import InputError, RunFolder
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+SMALL_NET = str(ROOT / "tests" / "small_net.py")
+DATA = dict(np.load(REFERENCE / "data.npz"))
+BANK = {"name": "bank", "path": str(REFERENCE / "bank.npy")}
+
+
+def tiny(**changes):
+    """Softmax regression on the 64 synthetic 6x6 images of the reference cases: four steps an epoch."""
+    return {
+        "epochs": 2,
+        "batch_size": 16,
+        "log_every_steps": 1,
+        "dataset": {"name": "npz", "path": str(REFERENCE / "data.npz")},
+        "model": {"name": "linear"},
+        "schedule": {"name": "constant", "learning_rate": 0.05},
+    } | changes
+
+
+def small(**changes):
+    """The same with batch norm, dropout and augmentation."""
+    model = {"plugins": [SMALL_NET], "model": {"name": "small_net"}}
+    return tiny(**model, weight_decay=1e-3, augmentation={"name": "crop_flip", "padding": 1, "contrast": 0.2}) | changes
+
+
+def kd_sam(**changes):
+    methods = {"views": 2, "loss": "multi_view_kd", "teacher": BANK, "optimizer": "sam"}
+    return small(**methods, epochs=3, micro_batch_size=4) | changes
+
+
+def logged(workdir, split="train", key="loss"):
+    return [line[key] for line in RunFolder(Path(workdir)).metrics() if line["split"] == split]
+
+
+def without_timing(workdir):
+    lines = RunFolder(Path(workdir)).metrics()
+    return [{key: value for key, value in line.items() if key != "examples_per_second"} for line in lines]
+
+
+def saved(workdir):
+    """The arrays of the latest checkpoint, read without the product."""
+    with np.load(max(Path(workdir).glob("checkpoints/step_*.npz"))) as stored:
+        return {name: stored[name] for name in stored.files if name != "progress"}
+
+
+def group(arrays, *names):
+    return np.concatenate([array.ravel() for key, array in arrays.items() if key.partition("/")[0] in names])
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def dataset(**section):
+    return framework.Experiment({"dataset": section, "model": "linear"}).dataset
+
+
+@contextlib.contextmanager
+def refused(*fragments):
+    with pytest.raises(InputError) as caught:
+        yield
+    for fragment in fragments:
+        assert str(fragment) in str(caught.value)
+
+
+def encoded(pixels, kind="PNG", mode=None, **options):
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    (image.convert(mode) if mode else image).save(file, kind, **options)
+    return file.getvalue()
+
+
+def picture(seed, height=24, width=32):
+    """Smooth, so that lossy formats keep it."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (2, 2, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.BILINEAR))
+
+
+def mutations(data, seed, count):
+    """Copies of `data` with a bit flipped, the end cut off, a stretch overwritten or bytes added."""
+    generator = np.random.default_rng(seed)
+    for number in range(count):
+        edited, at = bytearray(data), int(generator.integers(min(len(data), 160) if number % 3 == 0 else len(data)))
+        if number % 4 == 0:
+            edited[at] ^= 1 << int(generator.integers(8))
+        elif number % 4 == 1:
+            del edited[at:]
+        elif number % 4 == 2:
+            edited[at : at + 8] = generator.bytes(8)
+        else:
+            edited[at:at] = generator.bytes(int(generator.integers(1, 9)))
+        yield bytes(edited)
+
+
+def config_flag(config, name="config"):
+    path = Path(f"{name}.py").absolute()
+    path.write_text(f"from ml_collections import ConfigDict\n\ndef get_config():\n    return ConfigDict({config!r})\n")
+    return f"--config={path}"
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | extra
+
+
+def start(*flags, module="framework.main", **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", module, *map(str, flags)], env=environment(**variables), **pipes)
+
+
+def finish(process, status=0):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def command(*flags, status=0, **options):
+    return finish(start(*flags, **options), status)
+
+
+def tf_configs(count):
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        workers = [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+    tasks = ({"type": "worker", "index": index} for index in range(count))
+    return [json.dumps({"cluster": {"worker": workers}, "task": task}) for task in tasks]
+
+
+def wait_until(condition, *processes, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        assert all(process.poll() is None for process in processes), [p.communicate() for p in processes]
+        time.sleep(0.02)

@@ -1,0 +1,92 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import command, environment
+from tools.reports.charts import over_seeds
+from tools.reports.intervals import critical_t
+
+HOSTILE = "=1+1 | <script>x</script> \\input{a} 5% &_"
+
+
+def write_run(folder, seed, last=None, best=None, fingerprint="aaaa", **settings):
+    folder = Path("runs", folder)
+    folder.mkdir(parents=True)
+    identity = {
+        "settings": {"seed": seed, "holdout": 0, "loss.name": "ce"} | settings,
+        "fingerprints": {"data": fingerprint},
+    }
+    line = {"step": 1, "epoch": 1, "split": "train", "loss": 1.0, "teachers_kept": 3}
+    (folder / "identity.json").write_text(json.dumps(identity))
+    (folder / "config.json").write_text('{"format_version": 1}')
+    (folder / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    if last:
+        summary = {"final": {"accuracy": last}, "best": {"accuracy": best or last}}
+        (folder / "summary.json").write_text(
+            json.dumps(summary | {"parameters": 1090, "macs": 1080, "train_seconds": 150})
+        )
+    return folder
+
+
+def report(*flags, status=0):
+    return command("runs", *flags, module="tools.report", status=status).stdout
+
+
+def test_the_table_against_a_calculation_by_hand():
+    for seed, (plain, distilled) in enumerate([(0.90, 0.91), (0.92, 0.94), (0.94, 0.97)]):
+        write_run(f"a{seed}", seed, plain, plain + 0.005)
+        write_run(f"b{2 - seed}", seed, distilled, **{"loss.name": "kd", "loss.temperature": 4})
+    write_run("copy", 0, 0.90)
+    write_run("stopped", 3)
+    (write_run("diverged", 4) / "diverged.json").touch()
+    write_run("other data", 0, 0.5, fingerprint="bbbb")
+    rows = report().splitlines()[2:5]
+    # The gains are 1, 2 and 3, so the interval is 2 ± 4.303 / sqrt(3).
+    assert rows == [
+        "| data=#aaaa loss.name=ce | 3 | 92.00 ± 2.00 | 92.50 ± 2.00 | baseline | 1,090 | 1,080 | 2.5 min "
+        "| 1 diverged, 1 unfinished (stopped) |",
+        "| data=#aaaa loss.name=kd | 3 | 94.00 ± 3.00 | 94.00 ± 3.00 | +2.00 [-0.48, +4.48] "
+        "| 1,090 | 1,080 | 2.5 min |  |",
+        "| data=#bbbb loss.name=ce | 1 | 50.00 | 50.00 | -40.00 | 1,090 | 1,080 | 2.5 min |  |",
+    ]
+    first = next(csv.DictReader(io.StringIO(report("--format=csv", "--baseline=loss.name=kd"))))
+    assert (first["difference"], first["difference_low"], first["last_deviation"]) == ("-2.00", "-4.48", "2.00")
+    report("--baseline=loss.name=ce", status=2)
+
+
+def test_names_stay_text():
+    write_run("a", 0, 0.9)
+    entry = {"arm": HOSTILE, "seed": 0, "flags": []}
+    Path("runs/sweep.json").write_text(json.dumps({"runs": [entry | {"folder": "a"}, entry | {"folder": "b"}]}))
+    assert r"| =1+1 \| \<script\>x\</script\> \\input{a} 5% \&\_ | 1 |" in report()
+    assert list(csv.reader(io.StringIO(report("--format=csv"))))[1][0] == f"'{HOSTILE}"
+    assert r"\textless{}/script\textgreater{} \textbackslash{}input\{a\} 5\% \&\_ & 1 & " in report("--format=latex")
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append((tag, attributes)), texts.append
+    parser.feed(Path("runs/report.html").read_text())
+    assert {HOSTILE, "Teachers kept", "1 unfinished (pending)"} <= set(texts)
+    assert not any(tag == "script" or {"src", "href"} & dict(attributes).keys() for tag, attributes in tags)
+
+
+def test_it_starts_without_tensorflow():
+    write_run("a", 0, 0.9)
+    words = [sys.executable, "-X", "importtime", "-m", "tools.report", "runs"]
+    imports = subprocess.run(words, capture_output=True, text=True, env=environment(), check=True).stderr
+    assert "numpy" in imports and "tensorflow" not in imports and "keras" not in imports
+
+
+def test_students_t_against_the_tables():
+    expected = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 9: 2.262, 30: 2.042, 1000: 1.962}
+    assert {degrees: critical_t(degrees) for degrees in expected} == pytest.approx(expected, abs=1e-3)
+
+
+def test_bands_span_the_seeds():
+    np.testing.assert_equal(over_seeds([{1: 1, 2: 5, 1.5: 9}, {1: 3, 2: 4}]), [[1, 2, 1, 3], [2, 4.5, 4, 5]])

@@ -1,0 +1,80 @@
+import signal
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+from tests.support import ROOT, command, config_flag, finish, refused, small, start, tiny, wait_until
+from tools.sweeps import local, planning
+
+
+def sweep(*flags, status=0):
+    return command(*flags, "--workdir=sweep", module="tools.sweep", status=status)
+
+
+def test_a_sweep_is_stopped_resumed_and_outlives_a_failed_run():
+    flags = (config_flag(small(schedule="stalling")), "--vary=weight_decay=0,1e38", "--config.epochs=1")
+    stopped = start(*flags, "--workdir=sweep", module="tools.sweep", STALL_AT="2")
+    wait_until(Path("stalled").exists, stopped)
+    assert [line.split()[3] for line in sweep("--status").stdout.splitlines()] == ["running", "pending"]
+    stopped.send_signal(signal.SIGTERM)
+    wait_until(lambda: "SIGTERM" in Path("sweep/weight_decay=0/seed0.log").read_text() or unstall(stopped))
+    finish(stopped, 75)
+
+    done = sweep(*flags, "--parallel=2", status=1)
+    assert [line.split()[3] for line in done.stdout.splitlines()] == ["finished", "diverged"]
+    assert "Resuming from step" in Path("sweep/weight_decay=0/seed0.log").read_text()
+    table = command("sweep", module="tools.report").stdout
+    assert "| weight_decay=0 | 1 |" in table and "| weight_decay=1e38 | 0 | - |" in table and "1 diverged" in table
+
+    events = EventAccumulator("sweep/weight_decay=0/seed0")
+    events.Reload()
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    assert metadata.parse_session_start_info_plugin_data(content).hparams["epochs"].number_value == 1
+
+
+def unstall(process):
+    """Lets the run go on once the sweep has passed the signal on, and so is waiting for it."""
+    if "wait" in Path(f"/proc/{process.pid}/wchan").read_text():
+        Path("stalled").unlink(missing_ok=True)
+
+
+def test_the_grid_crosses_named_arms_and_keeps_lists_whole():
+    spec = str(ROOT / "experiments" / "cifar_ablation.py")
+    arms = planning.list_arms(spec, ["schedule.decay_points=(0.3,0.6),[0.5]"], ["kd_no_mask", "ce"], {"epochs": "1"})
+    assert len(arms) == 4
+    expected = {"views": "2", "loss.mask": "False", "schedule.decay_points": "(0.3,0.6)", "epochs": "1"}
+    assert arms["kd_no_mask schedule.decay_points=(0.3,0.6)"] == expected
+
+
+@pytest.mark.parametrize(
+    ("varied", "message"),
+    [
+        (["optimizer.name=nesterov,sma"], "in the arm optimizer.name=sma"),
+        (["batch_size=16,99"], "in the arm batch_size=99"),
+        (["epochs=1,2", "epochs=3"], "set twice"),
+        (["seed=1,2"], "--seeds"),
+        (["epochs"], "distinct values"),
+    ],
+)
+def test_every_arm_is_validated_before_any_starts(varied, message):
+    spec = config_flag(tiny()).removeprefix("--config=")
+    with refused(message):
+        planning.validated_runs(spec, planning.list_arms(spec, varied, [], {}), 2, Path("sweep"))
+    assert not Path("sweep").exists()
+
+
+def test_any_name_gets_its_own_folder_inside_the_sweep():
+    spec = config_flag(tiny(seed=4)).removeprefix("--config=")
+    runs = planning.validated_runs(spec, dict.fromkeys(["../x", "..", "a/b", "a_b", "A_b"], {}), 2, Path("sweep"))  # noqa: RUF024
+    assert [run.seed for run in runs] == [4] * 5 + [5] * 5
+    assert len({str(run.folder.path).lower() for run in runs}) == 10
+    assert all(run.folder.path.resolve().parent.parent == Path("sweep").resolve() for run in runs)
+
+
+def test_gpus_are_shared_out():
+    def shares(slots):
+        return [share["CUDA_VISIBLE_DEVICES"] for share in local._gpu_shares(["4", "5", "6", "7"], slots)]
+
+    assert shares(4) == ["4", "5", "6", "7"] and shares(2) == ["4,5", "6,7"] and shares(5)[-1] == "4"
