@@ -35,6 +35,8 @@ def train(
     `wait` takes its turn. A signal or the time limit raises Stopped, with a checkpoint saved.
     """
     with _session(config) as experiment, contextlib.ExitStack() as held:
+        if experiment.settings.time_limit_seconds:
+            stopping.limit_time(experiment.settings.time_limit_seconds)
         folder = _validated_folder(experiment, workdir, source)
         if not on_chief(folder.summary_file.is_file):
             on_chief(lambda: held.enter_context(locked(folder.lock_file, wait)))
@@ -78,8 +80,6 @@ def check(config: Runnable, workdir: str | Path | None = None, *, source: str | 
 def _session(config: Runnable) -> Iterator[Experiment]:
     with stopping.listening():
         experiment = config if isinstance(config, Experiment) else Experiment(config)
-        if experiment.settings.time_limit_seconds:
-            stopping.limit_time(experiment.settings.time_limit_seconds)
         if not experiment.cluster.is_chief:
             log.setLevel("WARNING")
         yield experiment

@@ -62,7 +62,8 @@ def test_the_time_limit_stops_and_elapsed_time_saves():
 
 
 def test_the_last_few_and_the_best_are_kept():
-    summary = framework.train(framework.resolve_config(tiny(epochs=30, keep_checkpoints=2)), "run")
+    schedule = {"name": "constant", "learning_rate": 0.3}
+    summary = framework.train(small(epochs=30, keep_checkpoints=2, schedule=schedule), "run")
     assert summary["best"]["step"] == max(zip(logged("run", "eval", "accuracy"), range(4, 999, 4), strict=False))[1]
     assert summary["best"]["step"] < 116 and steps_saved() == [summary["best"]["step"], 116, 120]
 
