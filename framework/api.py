@@ -27,19 +27,18 @@ def train(
     *,
     stop_at_step: int | None = None,
     source: str | None = None,
-    wait: bool = False,
 ) -> dict[str, Any]:
     """Trains, or resumes what `workdir` holds, and returns the run's summary.
 
-    After `stop_at_step` the summary has only `steps`. If another process is in the folder, this one is refused, or with
-    `wait` takes its turn. A signal or the time limit raises Stopped, with a checkpoint saved.
+    After `stop_at_step` the summary has only `steps`. A signal or the time limit raises Stopped, with a checkpoint
+    saved.
     """
     with _session(config) as experiment, contextlib.ExitStack() as held:
         if experiment.settings.time_limit_seconds:
             stopping.limit_time(experiment.settings.time_limit_seconds)
         folder = _validated_folder(experiment, workdir, source)
         if not on_chief(folder.summary_file.is_file):
-            on_chief(lambda: held.enter_context(locked(folder.lock_file, wait)))
+            on_chief(lambda: held.enter_context(locked(folder.lock_file, wait=False)))
             _validated_folder(experiment, folder.path, source)  # Another process may have been here meanwhile.
         if on_chief(folder.summary_file.is_file):
             log.info("%s has already finished.", folder.path)
@@ -91,8 +90,8 @@ def _validated_folder(experiment: Experiment, workdir: str | Path | None, source
     _check_workers_agree(experiment.cluster, identity, _cadence(experiment))
     with experiment.cluster.together():
         folder = choose_folder(experiment, workdir, source)
-        adopt(experiment, folder, identity)
-    experiment.recorded_micro_batch_size = on_chief(lambda: experiment.recorded_micro_batch_size)
+        adopt(experiment, folder)
+    experiment.keep_micro_batch_size(on_chief(lambda: experiment.recorded_micro_batch_size))
     with experiment.cluster.together():
         if not folder.summary_file.is_file():
             experiment.validate()
@@ -156,5 +155,5 @@ def _folder_to_evaluate(experiment: Experiment, workdir: str | Path | None, sour
         return None
     if not list_checkpoints(folder.checkpoints):
         return None
-    adopt(experiment, folder, experiment.identity_without_teacher)
+    adopt(experiment, folder, with_teacher=False)
     return folder

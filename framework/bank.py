@@ -86,6 +86,8 @@ class Bank:
             finite = np.isfinite(piece).all((1, 2))
             if not finite.all():
                 return {"fault": f"has a non-finite value in row {start + finite.argmin()}"}
+            if piece.min() >= 0 and np.allclose(piece.sum(1, dtype=np.float64), 1, atol=1e-2):
+                return {"fault": "holds probabilities, where logits are needed (their logarithms will do)"}
             hasher.update(piece.data)
             guesses.append(piece.argmax(1))
         if not self._header:

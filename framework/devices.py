@@ -54,6 +54,8 @@ def configure_kernels(deterministic: bool) -> None:
     # Neither pass speeds up the step. Under mixed precision the first leaves a cycle in its graph, and the second
     # fuses layers, such as batch norm and tanh, into kernels that do not exist.
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False, "remapping": False})
+    # Recent GPUs would otherwise compute float32 with a 10-bit mantissa, and results would follow the hardware.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     if deterministic:
         tf.config.experimental.enable_op_determinism()
     else:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import random
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -20,7 +19,7 @@ from .contracts import Optimizer, Plan, Schedule, Teacher
 from .datasets import Dataset
 from .devices import configure_kernels
 from .errors import InputError
-from .identity import Identity
+from .identity import TEACHER, Identity
 from .inference import Inference
 from .model_files import check_fits, copy_network, load_network, network_digest
 from .network import Network
@@ -40,13 +39,19 @@ class Experiment:
         self.settings = Settings(**self.config)
         self.cluster = join_cluster(self.settings.replicas, self.settings.peer_timeout_seconds)
         self._dataset = dataset
-        # A resumed run sets this to the size that it recorded.
         self.recorded_micro_batch_size = 0
         configure_kernels(self.settings.deterministic)
 
     def replace(self, **changes: Any) -> "Experiment":
         """This experiment, on the same data, with some of the engine's keys changed."""
         return Experiment(self.config | changes, self.dataset)
+
+    def keep_micro_batch_size(self, recorded: int) -> None:
+        """Takes over the size that a resumed run recorded, and forgets the parts that were built for another."""
+        if recorded != self.recorded_micro_batch_size:
+            self.recorded_micro_batch_size = recorded
+            for part in ("objective", "batches"):
+                vars(self).pop(part, None)
 
     def validate(self) -> None:
         """Builds every part, and so raises an InputError for whatever would stop the run."""
@@ -178,11 +183,12 @@ class Experiment:
     @cached_property
     def identity(self) -> Identity:
         identity = self.identity_without_teacher
-        teacher = {"the teacher": self.teacher.fingerprint} if self.teacher else {}
+        teacher = {TEACHER: self.teacher.fingerprint} if self.teacher else {}
         return dataclasses.replace(identity, fingerprints=identity.fingerprints | teacher)
 
     def make_step(self) -> Step:
         """A training step, with its state at the start of the run."""
+        configure_kernels(self.settings.deterministic)  # A nested experiment may have set its own since.
         with self.cluster.watching_peers():
             return Step(self.objective, self.optimizer, self.settings, self.cluster, self.xla)
 
@@ -207,15 +213,8 @@ class Experiment:
             if inner := option.mark(Section):
                 options[name] = self._build(inner.kind, options[name])
             elif option.mark(NestedExperiment):
-                options[name] = Experiment(self._nested_config(options[name]), self.dataset)
+                options[name] = Experiment(options[name] | {key: self.config[key] for key in INHERITED}, self.dataset)
         return plugin.build({need: getattr(self, need) for need in plugin.needs}, options)
-
-    def _nested_config(self, nested: Config) -> Config:
-        config = nested | {key: self.config[key] for key in INHERITED}
-        # Left at 0 it would follow the hardware, and through the teacher so would the student.
-        if not config["micro_batch_size"] and self.settings.micro_batch_size:
-            config["micro_batch_size"] = math.gcd(config["batch_size"], self.settings.micro_batch_size)
-        return config
 
 
 @contextlib.contextmanager

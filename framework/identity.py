@@ -1,7 +1,7 @@
 """A run's identity: everything that affects its result, and nothing else."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,9 @@ from .files import digest, file_digest
 from .options import REQUIRED, Incidental
 from .registry import Plugin
 from .sources import source_digest
+
+# The name of the teacher's fingerprint.
+TEACHER = "the teacher"
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class Identity:
         chosen = {key: value for key, value in self.settings.items() if key not in self.at_default}
         return digest(chosen, self.fingerprints)
 
-    def differences(self, stored: Mapping[str, Mapping[str, Any]]) -> list[str]:
-        """How this differs from a run's identity.json. Fingerprints that this one lacks are not compared."""
+    def differences(self, stored: Mapping[str, Mapping[str, Any]], unknown: Collection[str] = ()) -> list[str]:
+        """How this differs from a run's identity.json, apart from the fingerprints in `unknown`."""
         lines = []
         for key in sorted(self.settings.keys() | stored["settings"].keys()):
             # A micro-batch size of 0 takes whatever the run recorded.
@@ -55,8 +58,10 @@ class Identity:
             then, now = stored["settings"].get(key, "(unset)"), self.settings.get(key, "(unset)")
             if then != now and not unstated:
                 lines.append(f"{key}: {then} in the run, {now} now")
-        changed = (name for name, value in self.fingerprints.items() if stored["fingerprints"].get(name) != value)
-        return lines + [f"{name}: changed" for name in changed]
+        for name in sorted(self.fingerprints.keys() | stored["fingerprints"].keys()):
+            if name not in unknown and self.fingerprints.get(name) != stored["fingerprints"].get(name):
+                lines.append(f"{name}: changed")
+        return lines
 
 
 def _contents(value: Path | tuple[Path, ...], key: str) -> str:

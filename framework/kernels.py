@@ -5,6 +5,8 @@ They are swapped in only while a model is traced, so every model gains from them
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +43,8 @@ def _kernel_for(layer: keras.Layer) -> Callable[..., tf.Tensor] | None:
         return _batch_norm
     if type(layer) is keras.layers.Dropout and layer.noise_shape is None and layer.rate < 1:
         return _dropout
+    if type(layer) is keras.layers.MaxPooling2D and tf.__internal__.get_enclosing_xla_context():
+        return _max_pool if layer.data_format == "channels_last" else None
     return None
 
 
@@ -94,3 +98,16 @@ def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor
     )
     kept = bits >= int((layer.rate - 0.5) * 2**32)
     return inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - layer.rate)))
+
+
+def _max_pool(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
+    """The maximum of shifted slices: XLA has no deterministic gradient for the pooling op."""
+    paddings, slices = [], []
+    for size, window, stride in zip(inputs.shape[1:3], layer.pool_size, layer.strides, strict=True):
+        count = math.ceil((size if layer.padding == "same" else size - window + 1) / stride)
+        span = (count - 1) * stride + 1
+        missing = max(span + window - 1 - size, 0)
+        paddings.append([missing // 2, missing - missing // 2])
+        slices.append([slice(shift, shift + span, stride) for shift in range(window)])
+    padded = tf.pad(inputs, [[0, 0], *paddings, [0, 0]], constant_values=tf.cast(-math.inf, inputs.dtype))
+    return functools.reduce(tf.maximum, (padded[:, rows, columns] for rows, columns in itertools.product(*slices)))

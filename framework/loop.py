@@ -66,8 +66,7 @@ class Loop:
             "train_seconds": self.progress.train_seconds,
             "weights_sha256": digest(*state.groups["model"].values()),
         }
-        student.assign(state.evaluated_arrays)
-        save_network(student.model, self._folder.model_file)
+        save_network(student, state.evaluated_arrays, self._folder.model_file)
         write_json(self._folder.summary_file, summary)
         return summary
 
@@ -173,9 +172,8 @@ class Loop:
             self._catch_up()
             epoch, extra_steps = divmod(step, self._plan.steps_per_epoch)
             name = f"epoch_{epoch:04d}" + (f"_step_{extra_steps:06d}" if extra_steps else "")
-            student = self._experiment.student
-            student.assign(self._checkpoint().evaluated_arrays)
-            on_chief(lambda: save_network(student.model, self._folder.snapshots / f"{name}.keras"))
+            path = self._folder.snapshots / f"{name}.keras"
+            on_chief(lambda: save_network(self._experiment.student, self._checkpoint().evaluated_arrays, path))
 
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.progress, self._step.store.to_arrays())

@@ -6,7 +6,7 @@ from typing import Literal
 import keras
 import numpy as np
 
-from .checkpoints import Checkpoint, checkpoint_path, read_checkpoint, read_latest
+from .checkpoints import Arrays, Checkpoint, checkpoint_path, read_checkpoint, read_latest
 from .console import log
 from .datasets import Dataset
 from .discovery import load_plugins
@@ -47,9 +47,15 @@ def load_network(path: str | Path, which: Which = "final") -> keras.Model:
     return model
 
 
-def save_network(model: keras.Model, path: Path) -> None:
-    with atomic(path) as partial:
-        model.save(partial)
+def save_network(network: Network, arrays: Arrays, path: Path) -> None:
+    """Writes `network` with `arrays` as a .keras file, and leaves it as it was."""
+    own = network.arrays()
+    network.assign(arrays)
+    try:
+        with atomic(path) as partial:
+            network.model.save(partial)
+    finally:
+        network.assign(own)
 
 
 def _from_keras_file(path: Path) -> keras.Model:

@@ -8,7 +8,7 @@ from .config_files import ExperimentFile
 from .errors import InputError
 from .experiment import Experiment
 from .files import PARTIAL_PREFIX, atomic, write_json, writing
-from .identity import Identity
+from .identity import TEACHER
 from .provenance import record_provenance
 from .run_folder import FORMAT_VERSION, RunFolder
 
@@ -20,19 +20,20 @@ def choose_folder(experiment: Experiment, workdir: str | Path | None, source: st
     return RunFolder(Path(workdir).expanduser())
 
 
-def adopt(experiment: Experiment, folder: RunFolder, identity: Identity) -> None:
+def adopt(experiment: Experiment, folder: RunFolder, with_teacher: bool = True) -> None:
     """Refuses a folder that holds anything but this run, and takes over the micro-batch size that it recorded."""
     blocker = next((path for path in (folder.path, *folder.path.parents) if path.exists()), None)
     if blocker and not blocker.is_dir():
         raise InputError(f"the workdir {folder.path} cannot be made: {blocker} is a file. Choose a folder.")
     if folder.config_file.is_file():
         recorded = folder.config()
-        if differences := identity.differences(folder.identity()):
+        identity = experiment.identity if with_teacher else experiment.identity_without_teacher
+        if differences := identity.differences(folder.identity(), () if with_teacher else [TEACHER]):
             raise InputError(
                 f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"
                 "Restore them to resume it, or choose another --workdir."
             )
-        experiment.recorded_micro_batch_size = recorded["micro_batch_size"]
+        experiment.keep_micro_batch_size(recorded["micro_batch_size"])
         return
     for path in (folder.metrics_file, folder.summary_file, folder.model_file, *list_checkpoints(folder.checkpoints)):
         if path.exists():
@@ -82,7 +83,7 @@ def _resume(folder: RunFolder) -> Checkpoint | None:
     with writing(folder.path):
         if checkpoint:
             set_aside_after(folder.checkpoints, checkpoint.progress.step)
-        for leftover in folder.path.rglob(f"{PARTIAL_PREFIX}*"):
+        for leftover in folder.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
             leftover.unlink()
         folder.divergence_file.unlink(missing_ok=True)
     return checkpoint

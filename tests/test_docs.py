@@ -42,7 +42,7 @@ def test_links_and_experiments_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    assert all((ROOT / name).is_file() for name in re.findall(r"experiments/\w+\.py", text))
+    assert all((ROOT / name).is_file() for name in re.findall(r"experiments/[a-z0-9_]+\.py", text))
 
 
 def test_the_public_api_imports_and_is_all_that_plugins_and_tools_use():

@@ -53,7 +53,8 @@ def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    pixels = tf.TensorSpec(model.inputs[0].shape, name="pixels")
+    shape = model.inputs[0].shape if hasattr(model, "inputs") else model.get_build_config()["input_shape"]
+    pixels = tf.TensorSpec([None, *shape[1:]], name="pixels")
     archive.add_endpoint("serve", lambda images: model(images, training=False), input_signature=[pixels])
     archive.add_endpoint("class_names", tf.function(lambda: tf.constant(class_names)), input_signature=[])
     with atomic_folder(output) as partial:

@@ -1,9 +1,10 @@
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import tensorflow as tf
 
-from framework import Bank, Dataset, InputError, Location, Plan, Teacher, TeacherOutputs, Tensors, register
+from framework import Bank, Dataset, Incidental, InputError, Location, Plan, Teacher, TeacherOutputs, Tensors, register
 
 
 class StoredLogits(Teacher):
@@ -26,7 +27,7 @@ class StoredLogits(Teacher):
 
 
 @register("teacher")
-def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: bool = True) -> Teacher:
+def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: Annotated[bool, Incidental()] = True) -> Teacher:
     """Stored logits: a memory-mapped .npy [examples, classes, teachers], best teacher first.
 
     `scan` checks once that every row is finite and that the rows belong to this dataset's images.

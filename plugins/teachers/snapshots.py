@@ -44,17 +44,18 @@ class Snapshots(StoredLogits):
         super().__init__(plan)
         try:
             candidates = min(max(MIN_CANDIDATES, 2 * count), experiment.plan.total_steps)
-            experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
-            experiment.validate()
+            run_key = digest(experiment.identity.digest, candidates)
+            self._folder = cache_root() / "teachers" / run_key[:16]
+            self._bank_file = self._folder / f"bank-{count}-{dtype}.npy"
+            # A finished teacher need not fit the student's hardware.
+            if not self._bank_file.is_file():
+                experiment.validate()
         except InputError as error:
             raise InputError(f"in teacher.experiment: {error}") from None
         if count > candidates:
             raise InputError(f"teacher.count is {count}, but the teacher trains for {candidates} steps. Lower it.")
-        run_key = digest(experiment.identity.digest, candidates)
-        self.count, self.fingerprint = count, digest(run_key, count, dtype)
-        self._experiment, self._dtype = experiment, dtype
-        self._folder = cache_root() / "teachers" / run_key[:16]
-        self._bank_file = self._folder / f"bank-{count}-{dtype}.npy"
+        self.count, self.fingerprint, self._dtype = count, digest(run_key, count, dtype), dtype
+        self._experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
 
     def prepare(self) -> None:
         if not on_chief(self._bank_file.is_file):
@@ -68,6 +69,8 @@ class Snapshots(StoredLogits):
 
     def _build(self) -> None:
         log.info("Training the teacher first.")
+        if not self._experiment.settings.micro_batch_size and self._experiment.cluster.replicas > 1:
+            log.warning("The teacher will depend on the number of replicas. Set teacher.experiment.micro_batch_size.")
         run = RunFolder(self._folder / "run")
         train(self._experiment, run.path)
         candidates = on_chief(lambda: sorted(path.name for path in run.snapshots.glob("epoch_*.keras")))

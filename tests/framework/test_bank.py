@@ -85,6 +85,7 @@ def test_a_mutated_bank_of_ours_is_read_right_or_refused(networks):
         (lambda logits: logits.transpose(0, 2, 1), "10 classes"),
         (lambda logits: logits.astype(int), "floats"),
         (lambda logits: np.where(np.arange(3000)[:, None, None] == 2999, np.inf, logits), "row 2999"),
+        (lambda logits: np.exp(logits) / np.exp(logits).sum(1, keepdims=True), "probabilities"),
         (lambda logits: np.roll(logits, 1, 0), "other images"),
         (lambda logits: np.concatenate([logits[:2500], logits[:2499:-1]]), "rows 2"),
     ],

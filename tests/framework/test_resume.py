@@ -143,3 +143,14 @@ def test_a_finished_run_can_go_on_as_the_start_of_a_longer_one():
     assert framework.evaluate(small(init_from="run", seed=5)) | {"step": 8} == summary["final"]
     framework.train(small(init_from="run"), "longer")
     assert logged("longer")[0] < logged("run")[0]
+    with refused("init_from: changed"):
+        framework.train(small(), "longer")
+
+
+def test_an_experiment_can_be_trained_again_and_resumed_after_it_was_built():
+    experiment = framework.Experiment(small(keep_every_epochs=1))
+    assert len({framework.train(experiment, name)["weights_sha256"] for name in ("one", "two")}) == 1
+    framework.train(small(replicas=2), "run", stop_at_step=1)
+    framework.train(experiment, "run")
+    framework.train(small(micro_batch_size=8), "whole")
+    assert logged("run") == pytest.approx(logged("whole"), abs=1e-5)

@@ -191,3 +191,29 @@ def test_dropout_keeps_the_mean_and_draws_anew_for_each_seed_and_layer():
     )
     assert first.mean() == pytest.approx(1, abs=0.03) and np.mean(first > 0) == pytest.approx(0.6, abs=0.02)
     assert np.array_equal(first, again) and np.mean(first * other > 0) == pytest.approx(0.36, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"), [(3, 2, "same"), (2, 2, "valid"), ((3, 2), (1, 3), "same"), (4, 3, "valid")]
+)
+def test_max_pooling_is_deterministic_under_xla_and_breaks_ties_as_keras_does(window, stride, padding):
+    pixels = keras.Input((6, 7, 3))
+    model = keras.Model(pixels, keras.layers.MaxPooling2D(window, stride, padding)(pixels))
+    images = tf.constant(np.random.default_rng(0).integers(-4, 0, (2, 6, 7, 3)), tf.float32)
+
+    def outputs_and_gradient(forward):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            outputs = forward(images)
+        return outputs, tape.gradient(outputs, images)
+
+    network = framework.Network(model)
+    compiled = tf.function(lambda: outputs_and_gradient(lambda x: network([], x).logits), jit_compile=True)
+    for ours, stock in zip(compiled(), outputs_and_gradient(model), strict=True):
+        np.testing.assert_array_equal(ours, stock)
+
+
+def test_the_imagenet_stem_trains_with_a_gpus_defaults():
+    config = tiny(model={"name": "resnet", "depth": 8, "stem": "7x7", "width": 0.25})
+    compiled, plain = (group(after(2, config | {"xla": xla}, xla), "model") for xla in ("on", "off"))
+    np.testing.assert_allclose(compiled, plain, atol=1e-4)

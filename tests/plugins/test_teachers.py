@@ -100,3 +100,14 @@ def test_make_bank_puts_the_best_first_and_agrees_with_the_online_teacher():
     framework.train(tiny(loss="multi_view_kd", teacher={"name": "online", "sources": sources[::-1]}), "live")
     assert logged("stored") == pytest.approx(logged("live"), abs=1e-5)
     assert training_loss(np.load("bank.npy")[..., 0]) < training_loss(np.load("bank.npy")[..., 1])
+
+
+def test_a_student_keeps_its_own_settings_and_resumes_from_its_config_file():
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    config = distilled(micro_batch_size=0)
+    config["teacher"]["experiment"] |= {"micro_batch_size": 16, "deterministic": False}
+    framework.train(config, "run", stop_at_step=1)
+    assert is_op_determinism_enabled()
+    assert framework.train(framework.load_config("run/config.json"), "run")["steps"] == 8
+    assert framework.train(config | {"replicas": 4}, "more replicas than the teacher could use")["steps"] == 8

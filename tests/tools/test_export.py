@@ -3,12 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import framework
-from tests.support import DATA, REFERENCE, command, refused, small
+from tests.support import DATA, REFERENCE, command, refused, small, tiny
+from tools import export
 
 LOADER = """
 import json, sys
@@ -45,3 +47,27 @@ def test_weights_that_a_run_does_not_have():
     for which, message in (("ema", "ema_decay"), ("best", "not been evaluated")):
         with refused(message):
             framework.load_network("run", which)
+
+
+def test_a_subclassed_model_with_layers_in_a_list():
+    @keras.saving.register_keras_serializable("tests")
+    class Stack(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.stack = [keras.layers.Flatten(), keras.layers.BatchNormalization(), keras.layers.Dense(10)]
+
+        def call(self, x):
+            for layer in self.stack:
+                x = layer(x)
+            return x
+
+    framework.register("model", "stack")(lambda: Stack())
+    framework.train(tiny(model="stack"), "run", stop_at_step=3)
+    summary = framework.train(tiny(model="stack"), "run")
+    assert summary["weights_sha256"] == framework.train(tiny(model="stack"), "whole")["weights_sha256"]
+    export._write_saved_model(framework.load_network("run", "last"), ["a"], Path("saved"))
+    saved = tf.saved_model.load("saved")
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+        DATA["y_test"], saved.serve(DATA["x_test"].astype("float32"))
+    )
+    assert np.mean(losses) == pytest.approx(summary["final"]["loss"], abs=1e-4)

@@ -46,6 +46,7 @@ def test_the_grid_crosses_named_arms_and_keeps_lists_whole():
     assert len(arms) == 4
     expected = {"views": "2", "loss.mask": "False", "schedule.decay_points": "(0.3,0.6)", "epochs": "1"}
     assert arms["kd_no_mask schedule.decay_points=(0.3,0.6)"] == expected
+    assert list(planning.list_arms(spec, ["init_from=,a"], ["ce"], {})) == ["ce init_from=", "ce init_from=a"]
 
 
 @pytest.mark.parametrize(

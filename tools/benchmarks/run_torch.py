@@ -38,6 +38,7 @@ def resnet(depth: int, classes: int) -> nn.Module:
 def train(spec: dict[str, Any], gate: Gate) -> None:
     device, layout = "cuda" if torch.cuda.is_available() else "cpu", torch.channels_last
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # As for the other contenders.
     model = resnet(spec["depth"], spec["classes"]).to(device, memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=True)
     images = torch.randn(spec["batch_size"], 3, spec["size"], spec["size"]).to(device, memory_format=layout)

@@ -44,6 +44,7 @@ def validated_runs(spec: str, arms: Arms, seeds: int, root: Path) -> list[Run]:
             config = config_from_flags(spec, overrides)
             experiment = framework.Experiment(config, datasets.get(repr(config["dataset"])))
             datasets = {repr(config["dataset"]): experiment.dataset}
+            identity = experiment.identity.digest  # Unlike a check, this caches what it finds out about a bank.
             for seed in range(config["seed"], config["seed"] + seeds):
                 flags = (f"--config.{key}={value}" for key, value in (overrides | {"seed": str(seed)}).items())
                 run = Run(
@@ -57,15 +58,16 @@ def validated_runs(spec: str, arms: Arms, seeds: int, root: Path) -> list[Run]:
                 heartbeat()
         except InputError as error:
             raise InputError(f"in the arm {arm}: {error}") from None
-        if (twin := identities.setdefault(experiment.identity.digest, arm)) != arm:
+        if (twin := identities.setdefault(identity, arm)) != arm:
             log.warning("The arms %s and %s are the same experiment.", twin, arm)
     return [run for _, run in sorted(runs, key=lambda entry: entry[0])]
 
 
 def _axis(flag: str) -> Arms:
     key, _, text = flag.removeprefix("config.").partition("=")
-    values = [value.strip() for value in re.findall(r"(?:\([^)]*\)|\[[^\]]*\]|[^,])+", text)]
-    if not key or not values or len(set(values)) < len(values):
+    # A comma parts values unless a closing bracket follows before any opening one.
+    values = [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)]
+    if not key or not text or len(set(values)) < len(values):
         raise InputError(f"--vary={flag} needs a key and distinct values. Write it like --vary=loss.mask=true,false.")
     if key == "seed":
         raise InputError("seeds are repeats of an arm, not arms. Use --seeds=N, and --config.seed for the first.")
