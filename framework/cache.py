@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .errors import InputError
 from .files import atomic_folder
 from .locks import locked
 
@@ -29,6 +30,8 @@ def cached(kind: str, key: str, build: Callable[[Path], None], is_whole: Callabl
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         build(scratch)
         return scratch
+    if not os.access(next(path for path in folder.parents if path.exists()), os.W_OK):
+        raise InputError(f"the cache {cache_root()} cannot be written. Set STILLHOUSE_CACHE to a folder that can.")
     with locked(folder.with_name(f".{key}.lock"), wait=True):
         if not is_whole(folder):
             with atomic_folder(folder) as partial:

@@ -68,7 +68,7 @@ class StateStore:
         own = {name: np.asarray(value, np.float32) for name, value in loss.weights.items()}
         trained = network.weights() | {f"loss:{name}": value for name, value in own.items()}
         self.weights, self.statistics = Layout(trained), Layout(network.statistics())
-        self.model_weight_count, self.model_weight_size = len(trained) - len(own), network.parameters
+        self.model_weight_size = network.parameters
 
         self.optimizer_structure = optimizer.init([tf.constant(value) for value in trained.values()])
         slots = {

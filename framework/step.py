@@ -30,6 +30,8 @@ class Step:
         self._objective, self._optimizer, self._settings = objective, optimizer, settings
         self._strategy = cluster.strategy
         self._micro_batches = settings.batch_size // objective.examples
+        # On a CPU, one small micro-batch leaves threads waiting between its operations. They are summed in order.
+        self._in_flight = 1 if cluster.has_gpus else 2
         self._scales_loss = settings.precision == "float16"
         metric_names = [*objective.metric_names, *UPDATE_METRICS]
         self.store = StateStore(
@@ -87,7 +89,7 @@ class Step:
             lambda index, _: index < count,
             lambda index, sums: (index + 1, sums + results_of(index)),
             (0, tf.zeros(sum(self._result_sizes))),
-            parallel_iterations=1,
+            parallel_iterations=self._in_flight,
         )[1]
 
     @property

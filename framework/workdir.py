@@ -44,18 +44,18 @@ def open_run(experiment: Experiment, folder: RunFolder, source: str | None) -> C
     """Starts a run in the locked folder, or returns the checkpoint to resume from. Every worker calls it."""
     latest: Checkpoint | None = None
 
-    def prepare() -> int | None:
+    def prepare() -> str | None:
         nonlocal latest
         if folder.config_file.is_file():
             latest = _resume(folder)
         else:
             _create(experiment, folder, source)
-        return latest.progress.step if latest else None
+        return str(checkpoint_path(folder.checkpoints.absolute(), latest.progress.step)) if latest else None
 
-    step = on_chief(prepare)
+    chosen = on_chief(prepare)
     with experiment.cluster.together():
-        if not experiment.cluster.is_chief and step is not None:
-            path = checkpoint_path(folder.checkpoints, step)
+        if not experiment.cluster.is_chief and chosen:
+            path = Path(chosen)
             if not path.is_file():
                 raise InputError(f"{path} is not visible here. Put the workdir on a file system that workers share.")
             latest = read_checkpoint(path)

@@ -36,8 +36,8 @@ SUITES = {
 }
 
 FLAGS = flags.FlagValues()
-flags.DEFINE_integer("rounds", 15, "Turns that each contender takes.", lower_bound=5, flag_values=FLAGS)
-flags.DEFINE_integer("steps", 8, "Steps a turn. Use 200 or so on a GPU.", lower_bound=1, flag_values=FLAGS)
+flags.DEFINE_integer("rounds", 9, "Turns that each contender takes.", lower_bound=5, flag_values=FLAGS)
+flags.DEFINE_integer("steps", 4, "Steps a turn. Use 200 or so on a GPU.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_string("data_dir", None, "CIFAR-10, for resources. Default: random images of its size.", flag_values=FLAGS)
 flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg.", flag_values=FLAGS)
 flags.DEFINE_string("torch_python", sys.executable, "The Python that has PyTorch.", flag_values=FLAGS)

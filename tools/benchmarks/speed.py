@@ -82,7 +82,7 @@ def resnet18(options: Options) -> None:
         spec = {"depth": 18, "classes": 1000, "size": 224, "batch_size": 32}
         contenders["PyTorch eager"] = _torch(options, spec, "float32", compiled=False)
         ratios.append(("ours / PyTorch eager", "ours", "PyTorch eager", ""))
-    _race(options, contenders, ratios, steps=max(options.steps // 8, 1))
+    _race(options, contenders, ratios, steps=max(options.steps // 4, 1))
 
 
 def jpeg(options: Options) -> None:
@@ -102,7 +102,7 @@ def jpeg(options: Options) -> None:
     }
     # Both fill their few batches of prefetch while they wait, so a turn must be many batches long.
     _race(
-        options, contenders, [("ours / TFRecordDataset", "ours", "TFRecordDataset", "0.9 or more")], 8 * options.steps
+        options, contenders, [("ours / TFRecordDataset", "ours", "TFRecordDataset", "0.9 or more")], 16 * options.steps
     )
 
 
