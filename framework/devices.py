@@ -6,7 +6,6 @@ import tensorflow as tf
 from tensorflow.python.framework import config as private_config
 
 from .errors import InputError
-from .quiet import without_chatter
 
 # Logical devices cannot be added once TensorFlow has started, so a notebook gets some to spare. They cost nothing.
 SPARE_CPU_DEVICES = 8
@@ -14,8 +13,7 @@ SPARE_CPU_DEVICES = 8
 
 def configure_devices(replicas: int, gpu_share: tuple[int, int], spare: bool) -> list[str]:
     """One device name for each local replica. It does not start TensorFlow's runtime."""
-    with without_chatter():
-        gpus = tf.config.get_visible_devices("GPU")
+    gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
         return _configure_cpus(replicas or 1, SPARE_CPU_DEVICES if spare else 1)
     place, sharers = gpu_share

@@ -20,12 +20,14 @@ def load_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    with without_chatter():
-        importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
+    with _without_chatter():
+        tensorflow = importlib.import_module("tensorflow")
+        tensorflow.get_logger().setLevel("ERROR")
+        tensorflow.config.list_physical_devices()  # The first look for GPUs complains where there are none.
 
 
 @contextlib.contextmanager
-def without_chatter() -> Iterator[None]:
+def _without_chatter() -> Iterator[None]:
     """Filters what C++ writes to stderr during the block, some of which ignores TensorFlow's log level."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1"):
         yield

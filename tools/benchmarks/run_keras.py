@@ -10,6 +10,7 @@ import framework
 from .turns import Gate
 
 framework.load_tensorflow()
+framework.log.setLevel("WARNING")
 
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
