@@ -53,7 +53,7 @@ def assert_like_one_process(config):
 
 
 def test_two_workers_train_a_teacher_and_a_student_as_one_process_does(workers, monkeypatch):
-    config = kd_sam(teacher={"name": "snapshots", "experiment": small(epochs=1), "count": 2})
+    config = kd_sam(teacher={"name": "snapshots", "experiment": small(epochs=1, micro_batch_size=4), "count": 2})
     chief, other = map(finish, workers(config, "--config.replicas=2"))
     assert json.loads(chief.stdout)["steps"] == 12 and other.stdout == other.stderr == ""
     assert set(logged("run", key="replicas")) == {4}

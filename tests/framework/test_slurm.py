@@ -69,8 +69,10 @@ def cluster(monkeypatch):
         serve("slurmctld", "-D")
         serve("slurmd", "-D", "-N", "localhost")
         wait_until(lambda: slurm("sinfo", "-h", "-o", "%t") == "idle", seconds=60)
-        stack.callback(slurm, "scancel", "--full", "--signal=KILL", "--partition=main", "--quiet")
         yield
+        # A job's processes would wait for ever for daemons that ended before them.
+        slurm("scancel", "--partition=main", "--quiet")
+        wait_until(lambda: not slurm("squeue", "-h"))
 
 
 def test_a_two_task_job_is_signalled_requeued_and_ends_with_the_same_weights(cluster):
@@ -87,6 +89,8 @@ def test_a_two_task_job_is_signalled_requeued_and_ends_with_the_same_weights(clu
         return Path("run/summary.json").exists()
 
     wait_until(finished)
+    wait_until(lambda: not slurm("squeue", "-h"))
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
     assert "Restarts=1" in slurm("scontrol", "show", "job", job)
     assert "Stopped by SIGUSR1" in Path("job.log").read_text() and "Resuming from step" in Path("job.log").read_text()
     assert json.loads(Path("run/summary.json").read_text())["weights_sha256"] == expected["weights_sha256"]
