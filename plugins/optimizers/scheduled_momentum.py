@@ -22,7 +22,7 @@ def scheduled_momentum(
     linear:    mu[t] = start + (end - start) * t / total_steps
     sutskever: mu[t] = min(1 - (1 - start) / (floor(t / period) + 1), end)
 
-    The second is equation 5 of Sutskever et al., "On the importance of initialization and momentum in deep
+    The second is the schedule of Sutskever et al., "On the importance of initialization and momentum in deep
     learning" (ICML 2013), where start is 0.5 and the period 250.
     """
 
