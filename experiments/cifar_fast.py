@@ -3,7 +3,7 @@
     python -m framework.main --config=experiments/cifar_fast.py
 
 It has not been run at full length. The rates suit this network and batch; a much narrower one needs a lower
-optimizer.base_rate.
+optimizer.base.base_rate. They are far too high for a loss's adapters, so add `loss=0.001` to optimizer.rates.
 """
 
 from ml_collections import ConfigDict
@@ -14,13 +14,9 @@ BIAS_RATE, HEAD_RATE, DECAY = 0.053 * BATCH_SIZE, 0.67 * BATCH_SIZE, 2e-6 * BATC
 
 
 def get_config() -> ConfigDict:
-    others = {
-        "name": "groups",
-        "rates": (f"fc={HEAD_RATE / BIAS_RATE:.6g}",),
-        "decays": (f"fc={BIAS_RATE / HEAD_RATE:.6g}",),
-        "base": {"name": "sgd", "momentum": 0.85, "nesterov": True},
-    }
-    muon = {"momentum": 0.6, "iterations": 3, "normalise": True, "base_rate": BIAS_RATE / MUON_RATE, "base": others}
+    sgd = {"name": "sgd", "momentum": 0.85, "nesterov": True}
+    muon = {"name": "muon", "momentum": 0.6, "iterations": 3, "normalise": True, "base_rate": BIAS_RATE / MUON_RATE}
+    head = {"rates": (f"fc={HEAD_RATE / BIAS_RATE:.6g}",), "decays": (f"fc={BIAS_RATE / HEAD_RATE:.6g}",)}
     return ConfigDict(
         {
             "epochs": 10,
@@ -32,7 +28,7 @@ def get_config() -> ConfigDict:
             "augmentation": {"name": "crop_flip", "padding": 2, "alternate": True},
             "model": {"name": "airbench"},
             "loss": {"name": "cross_entropy", "label_smoothing": 0.2},
-            "optimizer": {"name": "muon", **muon},
+            "optimizer": {"name": "groups", **head, "base": muon | {"base": sgd}},
             "schedule": {"name": "linear", "learning_rate": MUON_RATE},
             "evaluators": ["six_views"],
         }

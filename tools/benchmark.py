@@ -16,20 +16,22 @@ python -m tools.benchmark [SUITE ...]
 """
 
 import importlib.metadata
-import json
 import os
 import platform
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
+import framework
 from framework import InputError, run_command, suggest
 
 from .benchmarks import host, resources, scale, search, speed
 from .benchmarks.options import Options
+from .benchmarks.turns import in_own_process
 
 SUITES = {
     "speed": speed.resnet20,
@@ -63,21 +65,21 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     if "bank" in arguments and not torch:
         raise InputError("the suite bank needs PyTorch. Run `pip install '.[benchmark]'`, or pass --torch_python.")
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras")]
-    print(_hardware(), f"Python {platform.python_version()}", *versions, f"torch {torch or 'not installed'}", sep="; ")
+    processor, python = in_own_process(_processor), f"Python {platform.python_version()}"
+    print(_hardware(processor), python, *versions, f"torch {torch or 'not installed'}", sep="; ")
+    given = FLAGS.rounds, FLAGS.steps, FLAGS.data_dir, FLAGS.images, FLAGS.torch_python if torch else None
     for name in arguments or ["speed"]:
         with tempfile.TemporaryDirectory(prefix="stillhouse-benchmark-") as scratch:
             os.environ["STILLHOUSE_CACHE"] = str(Path(scratch) / "cache")
             print(f"\n## {name}\n", flush=True)
-            torch_python = FLAGS.torch_python if torch else None
-            SUITES[name](Options(Path(scratch), FLAGS.rounds, FLAGS.steps, FLAGS.data_dir, FLAGS.images, torch_python))
+            SUITES[name](Options(Path(scratch), *given, processor["precisions"]))
 
 
-def _hardware() -> str:
-    """From a process of its own, since this one must not hold TensorFlow's memory or a GPU."""
-    asked = _output_of(
-        sys.executable, "-c", "import framework, json; print(json.dumps(framework.describe_processor()))"
-    )
-    processor = json.loads(asked)
+def _processor() -> dict[str, Any]:
+    return framework.describe_processor()
+
+
+def _hardware(processor: dict[str, Any]) -> str:
     return (
         f"{processor['name']} ({', '.join(processor['features'])}), {os.cpu_count()} CPUs, "
         f"oneDNN {'on' if processor['onednn'] else 'off'}, {', '.join(processor['gpus']) or 'no GPU'}"

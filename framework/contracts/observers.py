@@ -24,10 +24,12 @@ class Evaluator:
 
     `measure(classify, images, labels)` gets a batch as NumPy arrays, and returns named values [images, ...]. It may
     run on several threads at once. `finish` turns their means over the whole split into the numbers to report.
+    A costly one may set `skips_interim`, and is then left out of a training's evaluations before the last.
     """
 
     measure: Callable[[Classify, np.ndarray, np.ndarray], Mapping[str, np.ndarray]]
     finish: Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]] = _the_means
+    skips_interim: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,14 +24,16 @@ def evaluate_arrays(
     ema: Arrays | None,
     teacher: Arrays | None,
     others: Mapping[str, Classifier],
+    is_interim: bool,
 ) -> dict[str, Any]:
     inference, dataset = experiment.inference, experiment.dataset
     test, everything = dataset.test, np.arange(len(dataset.test))
     classifiers = {"student": inference.classifier(experiment.student, ema or arrays)}
     if compared := _compared_teacher(experiment):
         classifiers["teacher"] = inference.teacher_classifier(compared, teacher)
-    student, evaluators = classifiers["student"], Evaluators(experiment.evaluators, classifiers)
-    result = inference.evaluate(student, test, everything, evaluators if experiment.evaluators else None)
+    student = classifiers["student"]
+    due = {name: each for name, each in experiment.evaluators.items() if not (is_interim and each.skips_interim)}
+    result = inference.evaluate(student, test, everything, Evaluators(due, classifiers) if due else None)
 
     extras = {name: inference.evaluate(other, test, everything) for name, other in others.items()}
     if isinstance(test, HeldOut):

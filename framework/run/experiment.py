@@ -331,12 +331,13 @@ class Experiment:
         ema: Arrays | None = None,
         teacher: Arrays | None = None,
         others: Mapping[str, Classifier] | None = None,
+        is_interim: bool = False,
     ) -> dict[str, Any]:
         """The test metrics of the model, or of its average if there is one, with any validation ones.
 
         `teacher` has the weights of a teacher that follows the student, and `others` the loss's classifiers.
         """
-        return evaluate_arrays(self, arrays, ema, teacher, others or {})
+        return evaluate_arrays(self, arrays, ema, teacher, others or {}, is_interim)
 
     def _build_each(self, kind: str, sections: Config | None) -> dict[str, Any]:
         return {name: self._build(kind, options | {"name": name}) for name, options in (sections or {}).items()}

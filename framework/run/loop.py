@@ -171,7 +171,8 @@ class Loop:
                 name: inference.classifier(Network(loss.modules[name]), module_arrays(groups, name))
                 for name in loss.classifiers
             }
-            result = self._experiment.evaluate(groups["model"], groups.get("ema"), groups.get("teacher"), others)
+            arrays = groups["model"], groups.get("ema"), groups.get("teacher")
+            result = self._experiment.evaluate(*arrays, others, is_interim=progress.step < self._plan.total_steps)
         finally:
             self._timed_from = time.monotonic()
         if not all(map(math.isfinite, result.values())):

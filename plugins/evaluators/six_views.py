@@ -6,11 +6,12 @@ from ._softmax import log_softmax
 
 
 @register("evaluator")
-def six_views() -> Evaluator:
+def six_views(*, every_epoch: bool = False) -> Evaluator:
     """Test-time augmentation: `six_views_accuracy` and `six_views_loss` of a weighted mean of logits.
 
     Jordan, arXiv:2404.00498. The image and its mirror image weigh a quarter each. Both are also moved by one pixel
-    along the diagonal, in either direction, and those four views weigh an eighth each.
+    along the diagonal, in either direction, and those four views weigh an eighth each. They cost five more passes
+    over the test split, so a training takes them only at its end, unless `every_epoch` is set.
     """
 
     def measure(classify: Classify, images: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
@@ -23,4 +24,4 @@ def six_views() -> Evaluator:
             "six_views_loss": -log_p[np.arange(len(labels)), labels],
         }
 
-    return Evaluator(measure)
+    return Evaluator(measure, skips_interim=not every_epoch)

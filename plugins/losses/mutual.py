@@ -37,9 +37,9 @@ def mutual(
 
         loss = CE(y, z) + kd_weight * D(z_peer, z) + CE(y, z_peer) + kd_weight * D(z, z_peer)
 
-    The peer defaults to the student's architecture with other initial weights. It computes in float32, and is
-    evaluated as `peer_accuracy`, without `ema_decay`'s average.
-    `tools.export --classifier=peer` writes it.
+    The peer defaults to the student's layers, with other weights from their initialisers. Name it in `peer` if the
+    model's plugin assigns first weights of its own, as `airbench` does. It computes in float32, and is evaluated as
+    `peer_accuracy`, without `ema_decay`'s average. `tools.export --classifier=peer` writes it.
     """
     network = peer or _afresh(student.model)
     check_fits(network, dataset, "loss.peer")

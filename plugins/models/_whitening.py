@@ -13,9 +13,9 @@ MAX_IMAGES, MAX_VALUES, IMAGES_AT_ONCE = 5000, 20_000_000, 100
 EPSILON = 5e-4
 
 
-def whitened(x: keras.KerasTensor, dataset: Dataset, size: int, name: str) -> keras.KerasTensor:
+def whitened(x: keras.KerasTensor, dataset: Dataset, rows: np.ndarray, size: int, name: str) -> keras.KerasTensor:
     """`x` is the pixels, normalised. Each principal direction comes with its negative, so an activation loses none."""
-    variances, directions = np.linalg.eigh(_second_moments(dataset, size))
+    variances, directions = np.linalg.eigh(_second_moments(dataset, rows, size))
     # An eigenvector's sign is the library's choice, and must not differ between machines.
     directions *= np.sign(np.linspace(1, 2, len(directions)) ** 2 @ directions)
     kernel = (directions / np.sqrt(variances + EPSILON)).reshape(size, size, x.shape[-1], -1)
@@ -25,10 +25,10 @@ def whitened(x: keras.KerasTensor, dataset: Dataset, size: int, name: str) -> ke
     return outputs
 
 
-def _second_moments(dataset: Dataset, size: int) -> np.ndarray:
+def _second_moments(dataset: Dataset, rows: np.ndarray, size: int) -> np.ndarray:
     split, count = dataset.train, max(min(MAX_IMAGES, MAX_VALUES // math.prod(dataset.image_shape)), 1)
-    # Spread over the split, which may be stored by class.
-    rows = np.unique(np.linspace(0, len(split) - 1, count).astype(int))
+    # Spread over the rows, which may be stored by class.
+    rows = rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))]
 
     def pixels(images: np.ndarray) -> np.ndarray:
         return centre_crop(tf.constant(images), dataset.image_shape).numpy() if split.encoded else images

@@ -1,18 +1,19 @@
 import keras
 import numpy as np
 
-from framework import Count, Dataset, InputError, register
+from framework import Count, Dataset, InputError, Rows, register
 
 from ._layers import normalised_input
 from ._whitening import whitened
 
 
 @register("model")
-def airbench(dataset: Dataset, *, widths: tuple[Count, ...] = (64, 256, 256)) -> keras.Model:
+def airbench(dataset: Dataset, rows: Rows, *, widths: tuple[Count, ...] = (64, 256, 256)) -> keras.Model:
     """A shallow, wide network that learns in few epochs, behind a frozen stem that whitens the images' 2x2 patches.
 
     Jordan, arXiv:2404.00498. Each width is a stage of two convolutions with a max pool between them. They start as
-    the identity on as many channels as they are given. The features are stem, stage1, stage2, ... and pool.
+    the identity on as many channels as they are given. The stem lacks the authors' trained bias, so that no gradient
+    has to reach it. The features are stem, stage1, stage2, ... and pool.
     """
     if min(dataset.image_shape[:2]) <= 2 ** len(widths) or not widths:
         raise InputError(
@@ -20,7 +21,7 @@ def airbench(dataset: Dataset, *, widths: tuple[Count, ...] = (64, 256, 256)) ->
             "Give one or more, and fewer than it takes to halve the images to one pixel."
         )
     pixels, x = normalised_input(dataset)
-    x = keras.layers.Activation("gelu", name="stem")(whitened(x, dataset, 2, "whiten"))
+    x = keras.layers.Activation("gelu", name="stem")(whitened(x, dataset, rows.train, 2, "whiten"))
     for stage, width in enumerate(widths, 1):
         x = keras.layers.MaxPooling2D(2, name=f"block{stage}_pool")(_convolve(x, width, f"block{stage}_conv1"))
         x = _activate(x, f"block{stage}_bn1", f"block{stage}_gelu")

@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 from typing import Annotated, Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ from framework import (
     Count,
     Fraction,
     GradientAt,
+    Network,
     NonNegative,
     Optimizer,
     Range,
@@ -20,14 +22,19 @@ from framework import (
 
 # Of the odd polynomial that each iteration applies to every singular value.
 A, B, C = 3.4445, -4.7750, 2.0315
+# Shapes do not tell: attention's biases, embeddings and class tokens are matrices too.
+KERNEL = re.compile(r"kernel(#\d+)?$")
+# These are [inputs, heads, size]. Any other kernel has its outputs on the last axis alone.
+INTO_HEADS = re.compile(r"/(query|key|value)/kernel")
 
 
 @register("optimizer")
 def muon(
+    student: Network,
     weight_names: list[str],
     *,
     momentum: Fraction = 0.95,
-    iterations: Annotated[Count, Range(at_most=100)] = 5,
+    iterations: Annotated[Count, Range(at_most=10)] = 5,
     normalise: bool = False,
     base_rate: NonNegative = 1.0,
     base: Annotated[Optimizer, Section("optimizer", "nesterov")],
@@ -40,14 +47,18 @@ def muon(
         w -= lr * (sqrt(max(1, outputs / inputs)) * O(g + momentum * v) + weight_decay * w)
 
     With `normalise`, as in airbench, w is scaled to a norm of sqrt(outputs) before it moves by -lr * O(...), and
-    does not decay. Biases, norms and the classifier, which is the model's last kernel, are left to `base`, at
-    `base_rate` times the learning rate.
+    does not decay. A hidden kernel is a weight named `kernel`, other than a depthwise one and the last of the model
+    or of a loss's module. The other weights are left to `base`, at `base_rate` times the learning rate. Every
+    iteration multiplies the rounding errors in a gradient of low rank by 3.4, so hardware splits agree less closely.
     """
+    kernels = [place for place, name in enumerate(weight_names) if KERNEL.search(name)]
+    last_kernels = {_owner(weight_names[place]): place for place in kernels}
+    if _has_frozen_classifier(student):
+        last_kernels.pop("model", None)
 
     def hidden(weights: Tensors) -> list[int]:
-        matrices = [place for place, weight in enumerate(weights) if len(weight.shape) > 1 and weight.shape[-1] > 1]
-        classifier = max((place for place in matrices if not weight_names[place].startswith("loss/")), default=None)
-        return [place for place in matrices if place != classifier]
+        matrices = [place for place in kernels if len(weights[place].shape) > 1 and weights[place].shape[-1] > 1]
+        return [place for place in matrices if place not in last_kernels.values()]
 
     def init(weights: Tensors) -> tuple[Any, Tensors]:
         if not hidden(weights):
@@ -60,7 +71,9 @@ def muon(
         moved, base_state = base.update(weights, gradients, state[0], scaled)
         moved, velocities = list(moved), []
         for place, velocity in zip(hidden(weights), state[1], strict=True):
-            weight, outputs = weights[place], weights[place].shape[-1]
+            weight = weights[place]
+            has_heads = len(weight.shape) == 3 and INTO_HEADS.search(weight_names[place])
+            outputs = math.prod(weight.shape[-2 if has_heads else -1 :])
             velocities.append(momentum * velocity + gradients[place])
             matrix = tf.reshape(gradients[place] + momentum * velocities[-1], [-1, outputs])
             direction = tf.reshape(_orthogonalised(matrix, iterations), weight.shape)
@@ -75,6 +88,15 @@ def muon(
         return base.gradient(dataclasses.replace(gradient_at, state=gradient_at.state[0]), weights)
 
     return Optimizer(init, update, gradient, base.statistics)
+
+
+def _owner(weight_name: str) -> str:
+    return "/".join(weight_name.split("/")[:2]) if weight_name.startswith("loss/") else "model"
+
+
+def _has_frozen_classifier(student: Network) -> bool:
+    kernels = [weight for weight in student.model.weights if KERNEL.search(weight.name)]
+    return bool(kernels) and not any(weight is kernels[-1] for weight in student.model.trainable_weights)
 
 
 def _orthogonalised(matrix: tf.Tensor, iterations: int) -> tf.Tensor:

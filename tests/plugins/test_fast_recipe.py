@@ -1,5 +1,6 @@
 """The parts of experiments/cifar_fast.py."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,6 +12,9 @@ import tensorflow as tf
 import framework
 from framework import Experiment, Update
 from tests.support import DATA, command, config_flag, encoded, picture, put_file, refused, small, tiny
+
+RECIPE = "experiments/cifar_fast.py"
+ON_DIGITS = {"dataset.name": "digits", "model.widths": (16, 32), "batch_size": 100, "micro_batch_size": 50, "epochs": 4}
 
 
 def newton_schulz(matrix, iterations):
@@ -44,6 +48,58 @@ def test_muon_against_a_singular_value_decomposition(normalise, width):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+def first_moves(config):
+    """How one update moves each weight, by name, with its gradient."""
+    experiment = Experiment(config)
+    named = experiment.student.weights() | {f"loss/{k}": v for k, v in experiment.objective.loss_weights.items()}
+    weights, random = [tf.constant(each) for each in named.values()], np.random.default_rng(0)
+    slopes = [tf.constant(random.normal(size=each.shape), tf.float32) for each in weights]
+    now = Update(tf.constant(0.0), tf.constant(experiment.schedule(0)), [config.get("weight_decay", 0)] * len(weights))
+    moved, _ = experiment.optimizer.update(weights, slopes, experiment.optimizer.init(weights), now)
+    each = zip(named.items(), moved, slopes, strict=True)
+    return {name: (old, new.numpy() - old, slope.numpy()) for (name, old), new, slope in each}
+
+
+@pytest.mark.parametrize(("freeze", "loss"), [([], "cross_entropy"), (["fc"], "cross_entropy"), ([], "mutual")])
+def test_muon_moves_the_hidden_kernels_and_no_other_weight(freeze, loss):
+    put_file(
+        "attending.py",
+        b"""
+import keras
+from framework import register
+
+@register("model")
+def attending(dataset):
+    pixels = keras.Input(dataset.image_shape)
+    x = keras.layers.DepthwiseConv2D(3, name="depthwise")(keras.layers.Conv2D(6, 1, name="conv")(pixels))
+    x = keras.layers.MultiHeadAttention(2, 4, name="mha")(x, x)
+    return keras.Model(pixels, keras.layers.Dense(dataset.classes, name="fc")(keras.layers.Flatten()(x)))
+""",
+    )
+    muon = {"name": "muon", "momentum": 0.0, "base": {"name": "sgd", "momentum": 0.0}}
+    moves = first_moves(tiny(plugins=["attending.py"], model="attending", optimizer=muon, freeze=freeze, loss=loss))
+    inputs = {"conv/kernel": 3, "mha/attention_output/kernel": 8}
+    inputs |= {f"mha/{part}/kernel": 6 for part in ("query", "key", "value")}
+    assert inputs.keys() < moves.keys() and ("loss/peer/fc/kernel" in moves) == (loss == "mutual")
+    for name, (_, move, slope) in moves.items():
+        if rows := inputs.get(name.removeprefix("loss/peer/")):
+            matrix = slope.reshape(rows, -1)
+            slope = max(1, matrix.shape[1] / rows) ** 0.5 * newton_schulz(matrix, 5).reshape(slope.shape)
+        np.testing.assert_allclose(move, -0.05 * slope, atol=1e-5, err_msg=name)
+
+
+def test_the_recipe_has_the_rates_of_airbench():
+    config = framework.resolve_config(framework.load_config(RECIPE), ON_DIGITS | {"model.widths": (16,)})
+    moves = first_moves(config)
+    for name, rate in {"block1_bn1/beta": 0.053, "fc/kernel": 0.67}.items():
+        old, move, slope = moves[name]
+        # The authors sum the loss over their 2,000 examples. Nesterov's first step is 1 + momentum times as long.
+        np.testing.assert_allclose(move, -1.85 * (rate * 2000 * slope + 2e-6 * 2000 * old), rtol=1e-4)
+    old, move, slope = moves["block1_conv2/kernel"]
+    assert (old[1, 1] == np.eye(16)).all() and np.count_nonzero(old) == 16
+    np.testing.assert_allclose(move.reshape(-1, 16), -0.24 * newton_schulz(slope.reshape(-1, 16), 3), atol=1e-5)
+
+
 def test_the_linear_schedule():
     schedule = Experiment(tiny(schedule={"name": "linear", "learning_rate": 6, "warmup_epochs": 0.5})).schedule
     assert [schedule(step) for step in range(8)] == pytest.approx([3, 6, 6, 5, 4, 3, 2, 1])
@@ -74,27 +130,53 @@ def test_the_six_views_and_their_weights():
     image, seen = np.arange(9.0).reshape(1, 3, 3, 1), []
 
     def classify(images):
-        seen.append(images.ravel().tolist())
-        return np.eye(6)[[len(seen) - 1]]
+        seen.append(images[0].ravel().tolist())
+        return np.eye(6)[[len(seen) - 1] * 6] * (1 + (len(seen) == 2))
 
     measure = Experiment(tiny(evaluators=["six_views"])).evaluators["six_views"].measure
-    loss = measure(classify, image, np.array([0]))["six_views_loss"]
+    measured = measure(classify, image.repeat(6, 0), np.arange(6))
     assert seen[::2] == [list(range(9)), [4, 3, 4, 1, 0, 1, 4, 3, 4], [4, 5, 4, 7, 8, 7, 4, 5, 4]]
     assert seen[1] == [2, 1, 0, 5, 4, 3, 8, 7, 6]
-    assert loss == pytest.approx(np.log(2 * np.exp(1 / 4) + 4 * np.exp(1 / 8)) - 1 / 4)
+    logits = np.array([1 / 4, 2 / 4, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
+    assert measured["six_views_loss"] == pytest.approx(np.log(np.exp(logits).sum()) - logits)
+    assert np.flatnonzero(measured["six_views_accuracy"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("every_epoch", [False, True])
+def test_the_six_views_wait_for_the_last_epoch(every_epoch):
+    config = tiny(evaluators=["flip", {"name": "six_views", "every_epoch": every_epoch}])
+    framework.train(config, "run", stop_at_step=5)
+    assert "six_views_accuracy" in framework.evaluate(config, "run")
+    framework.train(config, "run")
+    lines = [
+        line for line in map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()) if "flip_loss" in line
+    ]
+    assert ["six_views_accuracy" in line for line in lines] == [every_epoch, True]
 
 
 def test_the_stem_whitens_the_training_images_and_is_not_trained():
-    config = framework.load_config("experiments/cifar_fast.py")
-    flags = {"dataset.name": "digits", "model.widths": (16, 32), "batch_size": 100, "micro_batch_size": 50, "epochs": 4}
-    experiment = Experiment(
-        framework.resolve_config(config, flags | {"augmentation.name": "none", "optimizer.base_rate": 10})
-    )
+    flags = ON_DIGITS | {"augmentation.name": "none", "optimizer.base.base_rate": 10}
+    experiment = Experiment(framework.resolve_config(framework.load_config(RECIPE), flags))
     assert framework.train(experiment, "run")["final"]["accuracy"] > 0.9
     model = keras.saving.load_model("run/model.keras")
     patches = keras.Model(model.input, model.get_layer("whiten").output)(experiment.dataset.train.images).numpy()
     patches, unit = patches.reshape(-1, 8), np.eye(4)
     np.testing.assert_allclose(patches.T @ patches / len(patches), np.block([[unit, -unit], [-unit, unit]]), atol=0.01)
+
+
+@pytest.mark.parametrize("subset", [{"holdout": 16}, {"train_examples": 48}])
+def test_the_stem_is_fitted_only_to_the_rows_that_are_trained_on(subset):
+    config = tiny(model={"name": "airbench", "widths": [4]}, **subset)
+    whole = Experiment(config)
+
+    def stem(blanked):
+        images = DATA["x_train"].copy()
+        images[blanked] = 0
+        dataset = dataclasses.replace(whole.dataset, train=framework.ArraySplit(images, whole.dataset.train.labels))
+        return Experiment(config, dataset).student.model.get_layer("whiten").kernel.numpy()
+
+    assert (stem([]) == stem(np.delete(np.arange(64), whole.rows.train))).all()
+    assert (stem([]) != stem(whole.rows.train[:1])).any()
 
 
 def test_the_stem_is_fitted_to_image_files_too():

@@ -12,6 +12,8 @@ class Options:
     data_dir: str | None
     images: str | None
     torch_python: str | None
+    # Those that the hardware does not emulate.
+    precisions: list[str]
 
 
 def print_row(*cells: object) -> None:

@@ -92,6 +92,7 @@ def plain_records(spec: dict[str, Any], gate: Gate) -> None:
 
 
 def matrix_products(spec: dict[str, Any], gate: Gate) -> None:
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # As for ours.
     matrix = tf.random.normal([spec["side"], spec["side"]])
     for number in itertools.count(1):
         for _ in range(spec["products"]):

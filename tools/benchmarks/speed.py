@@ -12,7 +12,7 @@ from framework import InputError, load_tensorflow
 from ..records import make_record, write_shards
 from . import inputs
 from .options import Options, print_heading, print_row
-from .turns import Contender, describe, take_turns
+from .turns import Contender, describe, in_own_process, take_turns
 
 # A title, two contenders and a target. The figure is the first one's rate over the second one's.
 # A name that ends in * stands for the fastest of the contenders whose names start so.
@@ -67,7 +67,7 @@ def resnet20(options: Options) -> None:
         ],
     )
     for precision in ("float32", "bfloat16") if options.torch_python else ():
-        if precision not in framework.describe_processor()["precisions"]:
+        if precision not in options.precisions:
             print(f"{precision} is emulated here, so it is skipped.\n")
             continue
         contenders = {
@@ -100,13 +100,9 @@ def methods(options: Options) -> None:
 
 
 def fast_recipe(options: Options) -> None:
-    config = framework.load_config(FAST_RECIPE).to_dict() | {"epochs": 1000, "evaluators": []}
+    config = framework.load_config(FAST_RECIPE).to_dict() | {"epochs": 1000, "replicas": 1}
     config["dataset"]["data_dir"] = inputs.random_cifar(options.scratch / "cifar", test_examples=10)
-    network = framework.Experiment(config).student
-    stem, first = (network.model.get_layer(name) for name in ("whiten", "block1_conv1"))
-    stem_macs, first_macs = (math.prod([*each.output.shape[1:3], *each.kernel.shape]) for each in (stem, first))
-    # A product forward and two back, but the stem is frozen, so no gradient reaches it. Muon's own are not counted.
-    macs = 3 * network.count_macs((32, 32, 3)) - 2 * stem_macs - first_macs
+    macs = in_own_process(_training_macs, config)
     print(f"Training takes {macs:,} MACs an image.\n")
     side, products = 2048, 40
     spec = {"what": "matmul", "side": side, "products": products}
@@ -116,6 +112,14 @@ def fast_recipe(options: Options) -> None:
     }
     ratio = ("the recipe's arithmetic / the matrix product's", "ours", "a matrix*", "0.85 or more")
     _race(options, contenders, [ratio], steps=max(options.steps // 4, 1))
+
+
+def _training_macs(config: dict[str, Any]) -> int:
+    network = framework.Experiment(config).student
+    stem, first = (network.model.get_layer(name) for name in ("whiten", "block1_conv1"))
+    stem_macs, first_macs = (math.prod([*each.output.shape[1:3], *each.kernel.shape]) for each in (stem, first))
+    # A product forward and two back, but the stem is frozen, so no gradient reaches it. Muon's own are not counted.
+    return 3 * network.count_macs((32, 32, 3)) - 2 * stem_macs - first_macs
 
 
 def bank(options: Options) -> None:
@@ -181,7 +185,9 @@ def _keras(config: dict[str, Any], what: str, onednn: bool = True, **spec: bool)
 
 def _torch(options: Options, spec: dict[str, int], precision: str, compiled: bool) -> Contender:
     full = {**spec, "precision": precision, "compiled": compiled}
-    return Contender("run_torch", full, spec["batch_size"], options.torch_python or "")
+    # With frozen weights, the compiler folds batch norm as we do.
+    environment = {"TORCHINDUCTOR_FREEZING": "1"} if spec.get("inference") else {}
+    return Contender("run_torch", full, spec["batch_size"], options.torch_python or "", environment)
 
 
 def _race(options: Options, contenders: dict[str, Contender], ratios: list[Ratio], steps: int = 0) -> None:

@@ -5,12 +5,14 @@ A machine's speed drifts from second to second. Turns that close together see th
 
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +61,12 @@ def describe(values: list[float], digits: int) -> str:
     """The median and the quartiles."""
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{median:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For work that loads TensorFlow: this process must hold neither its memory nor a GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 @contextlib.contextmanager
