@@ -13,8 +13,9 @@ import tensorflow as tf
 from ..base.errors import InputError
 from ..base.private_apis import all_layers, called_graph
 from ..contracts import Tensors
+from .batch_norm import FOLDED
 from .features import find_feature, recording
-from .kernels import FOLDED, tuned
+from .kernels import tuned
 
 
 class Forward(NamedTuple):

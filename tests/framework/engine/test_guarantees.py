@@ -109,6 +109,11 @@ def test_the_methods_with_state(changes):
         assert_close("whole", "plain", 1e-4)
 
 
+def test_the_parts_of_the_fast_recipe():
+    augmentation = {"name": "crop_flip", "padding": 1, "alternate": True}
+    assert_both_guarantees(run(model={"name": "airbench", "widths": [4]}, optimizer="muon", augmentation=augmentation))
+
+
 def test_the_methods_with_state_in_float16():
     """float16 amplifies the rounding of a sum without a bound. Two micro-batches have one sum in either order."""
     assert_both_guarantees(everything_with_state(precision="float16", micro_batch_size=8), tolerance=0)
