@@ -27,7 +27,7 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 caption { caption-side: bottom; text-align: left; color: #666; padding-top: .6em }
 th, td { padding: .35em .7em; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 10em }
-td:last-child { white-space: normal; overflow-wrap: normal }
+th, td:last-child { white-space: normal; overflow-wrap: normal }
 ul { list-style: none; padding: 0 } li svg { width: 28px; height: 10px; margin-right: .5em } small { color: #666 }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5em }
 figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { font-size: 12px; fill: #555 }
