@@ -6,7 +6,8 @@
         --config.teacher.path=runs/search/bank.npy
 
 `init_from` may be any trained network. The fine-tuning is that of EKG's train_cifar.py, with micro-batches of 32 in
-place of 128, so that 1, 2 and 4 GPUs give one result. It has not been run at full length.
+place of 128, so that 1, 2 and 4 GPUs give one result. It has been run for 11 of its 100 epochs; docs/results.md
+has the figures.
 """
 
 from ml_collections import ConfigDict
