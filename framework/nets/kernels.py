@@ -41,14 +41,7 @@ def tuned(model: keras.Model, precision: str, fold: bool = False) -> Iterator[No
             if _is_narrow_projection(layer):
                 undo.callback(vars(layer).pop, "convolution_op")
                 vars(layer)["convolution_op"] = functools.partial(_subsampled_convolution, layer)
-            if vars(layer).get("activation") is keras.activations.gelu and _is_on_cpu_without_xla():
-                undo.callback(vars(layer).update, activation=keras.activations.gelu)
-                vars(layer)["activation"] = _fused_gelu
         yield
-
-
-def _is_on_cpu_without_xla() -> bool:
-    return not (is_compiling_with_xla() or tf.config.get_visible_devices("GPU"))
 
 
 def _kernel_for(layer: keras.Layer, fold: bool) -> Callable[..., tf.Tensor] | None:
@@ -78,25 +71,6 @@ def _subsampled_convolution(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) ->
     With fewer input channels than one of its blocks, oneDNN gives a wrong filter gradient for the strided form.
     """
     return keras.ops.conv(inputs[:, *(slice(None, None, stride) for stride in layer.strides)], kernel)
-
-
-@tf.custom_gradient
-def _fused_gelu(inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """As TensorFlow's own ops, GELU and its gradient are some fifteen passes over the tensor. XLA makes them two."""
-    return _gelu(inputs), lambda upstream: _gelu_gradient(inputs, upstream)
-
-
-@tf.function(jit_compile=True, autograph=False)
-def _gelu(inputs: tf.Tensor) -> tf.Tensor:
-    return keras.activations.gelu(inputs)
-
-
-@tf.function(jit_compile=True, autograph=False)
-def _gelu_gradient(inputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        outputs = keras.activations.gelu(inputs)
-    return tape.gradient(outputs, inputs, upstream)
 
 
 def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:

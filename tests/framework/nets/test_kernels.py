@@ -1,5 +1,3 @@
-import math
-
 import keras
 import numpy as np
 import pytest
@@ -54,27 +52,6 @@ def test_batch_norm_trains_on_any_number_of_channels(channels, precision, tolera
     expected = standard * gamma + beta, mean, variance, image_slopes, (slopes * standard).sum(axes), slopes.sum(axes)
     for result, right in zip(both_passes(*map(tf.constant, (images, gamma, beta))), expected, strict=True):
         np.testing.assert_allclose(result, right, atol=tolerance)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-6), ("bfloat16", 0.03), ("float16", 0.004)])
-@pytest.mark.parametrize("xla", [False, True])
-def test_gelu_and_its_first_two_derivatives(precision, tolerance, xla):
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "gelu", use_bias=False)])
-    network, x = framework.Network(model), np.arange(-8, 8, 1 / 16)[:, None]
-
-    @tf.function(jit_compile=xla, autograph=False)
-    def derivatives(given):
-        with tf.GradientTape(persistent=True) as tape:
-            tape.watch(given)
-            values = network([tf.ones([1, 1])], given, precision=precision).logits
-            slopes = tape.gradient(values, given, 2 * tf.ones_like(values)) / 2
-        return values, slopes, tape.gradient(slopes, given)
-
-    below, density = (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2, np.exp(-(x**2) / 2) / (2 * np.pi) ** 0.5
-    expected = x * below, below + x * density, (2 - x**2) * density
-    for result, right in zip(derivatives(tf.constant(x, tf.float32)), expected, strict=True):
-        np.testing.assert_allclose(result, right, atol=tolerance)
-    assert model.layers[0].activation is keras.activations.gelu
 
 
 def convolutions_with_batch_norm(seed):
