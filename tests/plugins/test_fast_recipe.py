@@ -190,6 +190,17 @@ def test_the_stem_is_fitted_to_image_files_too():
         _ = Experiment(config | {"model": {"name": "airbench", "widths": (4,) * 4}}).student
 
 
+def test_the_fast_student_has_a_quarter_of_its_teachers_macs():
+    images = framework.ArraySplit(np.stack([np.resize(each, (32, 32, 3)) for each in DATA["x_train"]]), DATA["y_train"])
+    dataset = dataclasses.replace(Experiment(tiny()).dataset, train=images, test=images, image_shape=(32, 32, 3))
+    config = framework.load_config("experiments/cifar_kd_fast.py")
+    student, teacher = (
+        Experiment(tiny(model=each.model.to_dict()), dataset).student.count_macs((32, 32, 3))
+        for each in (config, config.teacher.experiment)
+    )
+    assert teacher / 5 < student <= teacher / 4
+
+
 def test_a_run_records_its_processor_and_warns_of_slow_kernels():
     flags = config_flag(tiny(precision="bfloat16", epochs=1)), "--workdir=run"
     said = command(*flags, TF_ENABLE_ONEDNN_OPTS="0").stderr
