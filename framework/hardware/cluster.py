@@ -1,5 +1,6 @@
 """The workers of a job: their `tf.distribute` strategy, and how they agree on things outside the step."""
 
+import atexit
 import base64
 import contextlib
 import functools
@@ -26,6 +27,9 @@ from .waiting import Watchdog, unless_stopped
 Result = TypeVar("Result")
 
 SECONDS_BETWEEN_HEARTBEATS = 0.5
+# A collective returns once its answers to the peers are queued, and a worker that left at once would take them along.
+# A last barrier would not help, since it is a collective too.
+SECONDS_TO_DELIVER = 2
 # The strategy numbers its own groups of devices upwards from 1.
 _HOSTS_GROUP_KEY = 1 << 20
 
@@ -116,6 +120,7 @@ class MultiWorkerCluster(Cluster):
         options = tf.distribute.experimental.CommunicationOptions()
         with self.watching_peers(), stopping.signals_held():
             self.strategy = multi_worker_strategy(resolver, options, self.devices)
+        atexit.register(time.sleep, SECONDS_TO_DELIVER)
         cards = gpu_names(len(self.devices)) if self.has_gpus else []
         # The first collective waits until every worker has started.
         counts, all_cards = zip(*unless_stopped(lambda: self.gather([len(self.devices), cards])), strict=True)

@@ -11,6 +11,7 @@ import pytest
 
 import framework
 from tests.endurance import assert_flat, peaks_by_quarter
+from tests.framework.hardware.leaving import LENGTH
 from tests.framework.hardware.worker import RESULT
 from tests.support import (
     config_flag,
@@ -87,6 +88,11 @@ def test_a_killed_worker_ends_the_other_and_both_resume(workers):
     assert "lost contact with a peer" in message and "Traceback" not in message
     assert "Resuming from step 4" in next(iter([finish(process).stderr for process in workers(config)]))
     assert_like_one_process(config)
+
+
+def test_a_worker_that_is_done_first_still_delivers_its_last_message():
+    chief, _ = map(finish, [start(module="tests.framework.hardware.leaving", TF_CONFIG=each) for each in tf_configs(2)])
+    assert int(chief.stdout) == LENGTH
 
 
 def test_a_stuck_worker_ends_the_other(workers):
