@@ -1,5 +1,7 @@
 """One of two workers. The second exits straight after sending a message that is long enough to be still on its way."""
 
+import time
+
 from absl import flags
 
 import framework
@@ -20,6 +22,7 @@ def main(arguments, overrides):
             print(tf.raw_ops.CollectiveBcastRecvV2(T=tf.int32, shape=[LENGTH], **keys).numpy().sum())
         else:
             tf.raw_ops.CollectiveBcastSendV2(input=tf.ones([LENGTH], tf.int32), **keys)
+            print(time.time())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -91,8 +92,11 @@ def test_a_killed_worker_ends_the_other_and_both_resume(workers):
 
 
 def test_a_worker_that_is_done_first_still_delivers_its_last_message():
-    chief, _ = map(finish, [start(module="tests.framework.hardware.leaving", TF_CONFIG=each) for each in tf_configs(2)])
-    assert int(chief.stdout) == LENGTH
+    chief, sender = (start(module="tests.framework.hardware.leaving", TF_CONFIG=each) for each in tf_configs(2))
+    sent_at = float(finish(sender).stdout)
+    # A sender that leaves at once loses its message only now and then.
+    assert time.time() - sent_at > 1.5
+    assert int(finish(chief).stdout) == LENGTH
 
 
 def test_a_stuck_worker_ends_the_other(workers):
