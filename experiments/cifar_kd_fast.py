@@ -6,7 +6,7 @@
 
 The teacher is trained once and cached for all arms. Cross-entropy gets the same two views and updates as the others.
 On two AMD EPYC CPUs with AVX-512, the teacher and its bank take about 40 minutes and a student 10. docs/results.md has
-the accuracy of each arm.
+the accuracy of the first two arms.
 """
 
 from pathlib import Path
