@@ -13,7 +13,7 @@ else
 $(error GPU is '$(GPU)', but must be yes or no)
 endif
 
-.PHONY: setup run test test-gpu lint docs
+.PHONY: setup run test test-slow test-gpu lint docs
 
 setup: $(INSTALLED)
 
@@ -26,7 +26,10 @@ run: setup
 	$(BIN)/python -m framework.main --config=experiments/quickstart.py
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-gpu: setup
 	$(BIN)/python -m tests.gpu

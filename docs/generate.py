@@ -9,8 +9,8 @@ from pathlib import Path
 import framework
 from framework.cli.listing import describe_default
 from framework.config.discovery import load_plugins
-from framework.config.imports import INSTALL_ROOT
 from framework.config.registry import PROVIDED, Plugin, plugins_of
+from framework.config.sources import INSTALL_ROOT
 
 PLUGINS_OPENING = """# The plugins
 
@@ -20,8 +20,8 @@ this page from the code.
 """
 API_OPENING = """# The public API
 
-Every name that `framework` exports. These names, the config keys and the flags keep working in later releases, and
-everything else in the package may change. `make docs` writes this page from the code.
+Every name that `framework` exports. These names, the config keys and the flags change only with an upgrade step in
+the changelog, and everything else in the package may change freely. `make docs` writes this page from the code.
 """
 HEADINGS = {
     "run": "Running experiments",

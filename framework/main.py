@@ -16,6 +16,7 @@ flags.DEFINE_string("config", None, "The experiment file, or a run's config.json
 flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/<experiment>-<hash>.", flag_values=FLAGS)
 flags.DEFINE_enum("mode", "train", ["train", "eval", "prune", "check", "list"], "What to do.", flag_values=FLAGS)
 flags.DEFINE_integer("stop_at_step", None, "Save and exit after this step or round.", lower_bound=0, flag_values=FLAGS)
+flags.DEFINE_bool("accept_code_change", False, "Go on with a run that other code began.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -34,15 +35,20 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     config = config_from_flags(spec, overrides, for_training=FLAGS.mode != "eval")
 
     from .hardware.cluster import current_cluster
-    from .run import api, pruning
+    from .run import pruning, scoring, training
 
+    accept = FLAGS.accept_code_change
     if FLAGS.mode == "check":
-        result = json.dumps(api.check(config, workdir, source=spec), indent=2, default=str)
+        result = json.dumps(
+            training.check(config, workdir, source=spec, accept_code_change=accept), indent=2, default=str
+        )
     elif FLAGS.mode == "eval":
-        result = json.dumps(api.evaluate(config, workdir, source=spec))
+        result = json.dumps(scoring.evaluate(config, workdir, source=spec))
     else:
-        work = pruning.prune if FLAGS.mode == "prune" else api.train
-        result = json.dumps(work(config, workdir, stop_at_step=FLAGS.stop_at_step, source=spec))
+        work = pruning.prune if FLAGS.mode == "prune" else training.train
+        result = json.dumps(
+            work(config, workdir, stop_at_step=FLAGS.stop_at_step, source=spec, accept_code_change=accept)
+        )
     if current_cluster().is_chief:
         print(result)
 

@@ -67,7 +67,7 @@ class Checks:
 
     def resumed(self, config):
         workdir = tempfile.mkdtemp(dir=".")
-        process = start(config_flag(config), f"--workdir={workdir}", STALL_AT="6")
+        process = start(config_flag(config), f"--workdir={workdir}", "--config.schedule.stall_at=6")
         try:
             wait_until(Path("stalled").exists, process)
         finally:

@@ -1,12 +1,14 @@
 """A user's plugins: a network that is quick to trace yet has batch norm and dropout, and a schedule that can stall."""
 
-import os
 import time
 from pathlib import Path
+from typing import Annotated
 
 import keras
 
-from framework import register
+from framework import Incidental, register
+from framework.base import stopping
+from framework.hardware.cluster import current_cluster
 
 
 @register("model")
@@ -19,14 +21,31 @@ def small_net(dataset, *, width: int = 4, dropout: float = 0.3):
 
 
 @register("schedule")
-def stalling(*, drop_at: int = 6):
-    """Waits before step STALL_AT while the file `stalled` exists, so that a test can act at a known place."""
+def stalling(*, drop_at: int = 6, stall_at: Annotated[int, Incidental()] = -1):
+    """Waits before the step `stall_at` until the file `stalled` goes or a signal comes, so a test can act there."""
 
     def rate(step):
-        if str(step) == os.environ.get("STALL_AT"):
+        if step == stall_at:
             Path("stalled").touch()
-            while Path("stalled").exists():
+            while Path("stalled").exists() and not stopping.reason():
                 time.sleep(0.02)
         return 0.05 if step < drop_at else 0.005
+
+    return rate
+
+
+@register("schedule")
+def stuck():
+    """The second worker hangs in step 2. Only then is the chief's timeout short, however slow the start was."""
+
+    def rate(step):
+        if step == 2 and not current_cluster().is_chief:
+            Path("stalled").touch()
+            time.sleep(600)
+        while step == 2 and not Path("stalled").exists():
+            time.sleep(0.02)
+        if step == 2:
+            current_cluster()._watchdog._seconds = 1
+        return 0.05
 
     return rate

@@ -117,14 +117,10 @@ def watched_dataset(on_train=lambda indices: None, on_test=lambda indices: None,
     )
 
 
-def released(kind):
-    """The names of the released plugins. A user's new file in plugins/ must not fail the tests."""
-    from framework.config.registry import plugins_of
-    from framework.storage.identity.code import released_digests
-
-    return {
-        name for name, plugin in plugins_of(kind).items() if Path(plugin.origin.partition(":")[0]) in released_digests()
-    }
+def documented(kind):
+    """The names of the plugins that the manual lists. A user's new file in plugins/ must not fail the tests."""
+    page = (ROOT / "docs" / "plugin_reference.md").read_text()
+    return set(re.findall(r"^\| \[`(.+?)`\]", page.partition(f"## `{kind}`")[2].partition("\n## ")[0], re.MULTILINE))
 
 
 def signal_self(*_):

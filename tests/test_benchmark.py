@@ -32,6 +32,7 @@ def test_an_arm_has_its_pairs_settings_and_none_of_another_losss():
             framework.load_config(f"{FILE}:{variant}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", ["wrn_40_2,wrn_16_2", "vgg13,mobilenet_v2"])
 def test_the_losses_find_their_features(pair):
     split = ArraySplit(np.zeros((64, 32, 32, 3), np.uint8), np.arange(64) % 2)

@@ -9,10 +9,9 @@ from docs import generate
 from framework.cli.listing import describe_default
 from framework.config.options import Section
 from framework.config.resolve import ENGINE_OPTIONS
-from framework.storage.identity.code import released_digests
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "configuration.md").read_text()
 
 
@@ -27,12 +26,12 @@ def test_every_engine_key_is_listed_with_its_default():
 
 
 def test_the_plugin_tables_are_current():
-    """A new plugin needs no row until it is released, so adding one is a single file."""
+    """A new plugin needs no row until `make docs` is run, so adding one is a single file."""
     page = (ROOT / "docs" / "plugin_reference.md").read_text()
 
     def is_due(plugin):
         file = generate.file_of(plugin)
-        return file in released_digests() or f"[`{plugin.name}`](../{file.relative_to(ROOT)})" in page
+        return f"[`{plugin.name}`](../{file.relative_to(ROOT)})" in page
 
     assert page == generate.plugins_page(is_due), "run `make docs`"
 

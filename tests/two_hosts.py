@@ -63,7 +63,7 @@ def main():
     with scratch_folder(), linked_hosts():
         flag = config_flag(crd_look_sam(epochs=10, schedule="stalling", peer_timeout_seconds=TIMEOUT))
         whole = json.loads(train(flag, "--workdir=whole").stdout)
-        with workers(flag, "--workdir=cut", STALL_AT="18") as processes:
+        with workers(flag, "--workdir=cut", "--config.schedule.stall_at=18") as processes:
             wait_until(Path("stalled").exists, *processes)
             ip("-n", NAMESPACES["node02"], "link", "set", "wire", "down")
             cut_at = time.monotonic()

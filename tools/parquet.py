@@ -101,7 +101,9 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise InputError("reading Parquet needs pyarrow. Install it with pip install 'stillhouse[parquet]'.") from None
+        raise InputError(
+            "reading Parquet needs pyarrow. In the project's folder, run pip install '.[parquet]'."
+        ) from None
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file

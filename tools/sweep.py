@@ -25,6 +25,7 @@ flags.DEFINE_integer("seeds", 1, "How many seeds, counting up from the config's.
 flags.DEFINE_integer("parallel", None, "Runs at once. Default: one a GPU, else one.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_bool("slurm", False, "Submit the runs as a Slurm job array.", flag_values=FLAGS)
 flags.DEFINE_string("sbatch", "", 'Options for sbatch, such as "--gpus=1 --cpus-per-task=8".', flag_values=FLAGS)
+flags.DEFINE_bool("accept_code_change", False, "Go on with runs that other code began.", flag_values=FLAGS)
 flags.DEFINE_bool("status", False, "Show each run's state, and start nothing.", flag_values=FLAGS)
 
 
@@ -43,9 +44,9 @@ def main(arguments: list[str], overrides: dict[str, str]) -> int:
     environment = dict(os.environ)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Validation here must not take memory from the runs.
     arms = planning.list_arms(FLAGS.config, FLAGS.vary, FLAGS.arms, overrides)
-    runs = planning.validated_runs(FLAGS.config, arms, FLAGS.seeds, root)
+    runs = planning.validated_runs(FLAGS.config, arms, FLAGS.seeds, root, FLAGS.accept_code_change)
     record_runs(root, runs)
-    remaining = [run for run in runs if run.state() not in ("finished", "running")]
+    remaining = [run for run in runs if run.state() != "running" and (run.has_other_code or run.state() != "finished")]
     if FLAGS.slurm:
         slurm.submit(remaining, root, FLAGS.sbatch, FLAGS.parallel, environment)
         return 0

@@ -1,4 +1,4 @@
-"""Work that is done once and shared by runs: downloads, indexes, verdicts and trained teachers."""
+"""Work that is done once and shared by runs: downloads, indexes, scans of banks and trained teachers."""
 
 import atexit
 import contextlib

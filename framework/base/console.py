@@ -27,16 +27,6 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    """For work that is done a second time, and has had its say."""
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before
-
-
 def shows_bars() -> bool:
     return (sys.stderr.isatty() or "ipykernel" in sys.modules) and log.isEnabledFor(logging.INFO)
 

@@ -1,11 +1,14 @@
 """Every use of TensorFlow's and Keras' private interfaces. They are why both are pinned to a minor version."""
 
-from collections.abc import Callable, Sequence
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
@@ -15,6 +18,17 @@ from tensorflow.python.util import _pywrap_util_port
 def all_layers(model: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """Every layer within `model`, at any depth or only the first."""
     return model._flatten_layers(include_self=False, recursive=recursive)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Within this block Keras names unnamed layers as if the process had built none."""
+    before = collections.Counter(global_state.get_global_attribute("object_name_uids"))
+    global_state.set_global_attribute("object_name_uids", within := collections.Counter[str]())
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", before + within)
 
 
 def is_compiling_with_xla() -> bool:

@@ -1,4 +1,4 @@
-"""The stored formats. Each has a version of its own, and a release reads all of them up to the one that it writes."""
+"""The stored formats, each with a version of its own. migrate.py turns the earlier versions into these."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,7 @@ class Format:
 
 
 CONFIG = Format("a config", 1)
-IDENTITY = Format("a run's identity", 2)
+IDENTITY = Format("a run's identity", 3)
 SUMMARY = Format("a run's summary", 1)
 CHECKPOINT = Format("a checkpoint", 1)
 BANK = Format("a bank", 1)

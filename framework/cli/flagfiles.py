@@ -1,8 +1,7 @@
 """Command-line words: flag files as people save them, and the `--config.KEY=VALUE` flags that absl cannot declare."""
 
-import codecs
+import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from ..base.errors import InputError
 
 MAX_FLAGFILE_BYTES = 1 << 20
 
-_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
-_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
+_QUOTED = "\"[^\"]*\"|'[^']*'|\u201c[^\u201d]*\u201d|\u2018[^\u2019]*\u2019"
+# A quote counts only at the start of a word or a value. One that is left open is caught in the group.
+_WORD = re.compile(rf"(?:(?<![^\s=])(?:{_QUOTED}|([\"'\u201c\u2018]))|\S)+")
 
 
 def expand_flagfiles(words: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str]:
@@ -58,51 +58,32 @@ def _join_values(words: Sequence[str]) -> list[str]:
 
 def _words_of(path: Path) -> Iterator[str]:
     for number, line in enumerate(_read_text(path).splitlines(), 1):
-        line = line.replace("\u00a0", " ").strip("\ufeff\x1a \t")
-        if not line or line.startswith(("#", "//")):
-            continue
-        try:
-            flags = _flags_in(line.removesuffix("\\"))
-        except ValueError:
-            raise InputError(f"line {number} of {path} opens a quote that it does not close: {line!r}.") from None
-        for flag in map(_unquote, flags):
+        spans: list[list[int]] = []
+        line = "" if line.lstrip().startswith("//") else line
+        for word in itertools.takewhile(lambda word: not word[0].startswith("#"), _WORD.finditer(line)):
+            if word[1]:
+                raise InputError(f"line {number} of {path} opens a quote that it does not close: {line!r}.")
+            if not spans or re.match(r"--[A-Za-z]", word[0]):
+                spans.append([word.start(), word.end()])
+            elif word[0] != "\\":  # A shell's way to go on in the next line.
+                spans[-1][1] = word.end()
+        for flag in (_unquote(line[start:end]) for start, end in spans):
             if not flag.startswith("-"):
                 raise InputError(f"line {number} of {path} is not a flag: {line!r}. Write --name=value, or # first.")
             name, *value = re.split(r"\s*=\s*|\s+", flag, maxsplit=1)
             yield f"{name}={_unquote(value[0])}" if value else name
 
 
-def _flags_in(line: str) -> list[str]:
-    """The line up to its comment, cut before each flag. A quote counts only at the start of a word or a value."""
-    straight = line.translate(_STRAIGHT_QUOTES)
-    lexer = shlex.shlex(straight, punctuation_chars="=")
-    lexer.whitespace_split, lexer.commenters = True, ""
-    spans: list[list[int]] = []
-    for token in lexer:
-        start = straight.index(token, spans[-1][1] if spans else 0)
-        begins_word = start == 0 or straight[start - 1].isspace()
-        if begins_word and token.startswith("#"):
-            break
-        if not spans or (begins_word and re.match(r"--[A-Za-z]", token)):
-            spans.append([start, start])
-        spans[-1][1] = start + len(token)
-    return [line[start:end].removesuffix("\\").strip() for start, end in spans]
-
-
 def _unquote(text: str) -> str:
-    quoted = len(text) > 1 and text[0] + text[-1] in _QUOTES and text[0] not in text[1:-1]
-    return text[1:-1] if quoted else text
+    return text[1:-1] if re.fullmatch(_QUOTED, text) else text
 
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FLAGFILE_BYTES + 1)
-        if len(data) > MAX_FLAGFILE_BYTES:
+        if path.stat().st_size > MAX_FLAGFILE_BYTES:
             raise InputError(f"the flag file {path} is over the limit of 1 MiB. Check the path.")
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read the flag file {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
-        # Comments in a legacy encoding do no harm, and a path in one names the file with those very bytes.
-        return data.decode("utf-8", "surrogateescape")
+        raise InputError(f"the flag file {path} is not UTF-8. Save it in that encoding.") from None

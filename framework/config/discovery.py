@@ -9,15 +9,16 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from ..base.console import log
 from ..base.errors import InputError
+from ..base.files import digest
 from ..base.quiet import load_tensorflow
-from .imports import INSTALL_ROOT, allow_neighbours, private_name, run_file
 from .registry import all_plugins
-from .sources import forget_edited_modules, remember_user_modules, sources_of
+from .sources import INSTALL_ROOT, engine_sources, forget_edited_modules, sources_of
 
 ENTRY_POINT_GROUP = "stillhouse.plugins"
 
@@ -35,8 +36,7 @@ def load_plugins(entries: Sequence[str] = (), required: bool = True) -> tuple[st
         loaded.append(str(path) if path.exists() else entry)
         with _passed_over(unless=required):
             _load_entry(entry, path, required)
-    remember_user_modules()
-    for plugin in all_plugins():
+    for plugin in all_plugins():  # Now, so that a file that is edited later is not taken for what ran.
         plugin.sources()
     return tuple(loaded)
 
@@ -58,6 +58,7 @@ def _warn_once(message: str) -> None:
 
 @functools.cache
 def _load_installed() -> None:
+    engine_sources()
     load_tensorflow()
     folder = INSTALL_ROOT / "plugins"
     # The user's folder may have its own `plugins` package, which then hides ours from a plain import.
@@ -87,9 +88,11 @@ def _load_entry(entry: str, path: Path, required: bool) -> None:
             )
         for file in files:
             with _passed_over(unless=required), blamed_on(f"the plugin file {file}"):
-                allow_neighbours(file.parent)
+                _load_from_source(str(file.parent))
+                if str(file.parent) not in sys.path:  # Last, so that its neighbours hide no library.
+                    sys.path.append(str(file.parent))
                 # Followed now, so that a file of layers, which has no plugin, is loaded again after an edit too.
-                sources_of(vars(_import_file(file, private_name("user", file))), None)
+                sources_of(vars(_import_file(file, private_name("user", file))))
 
 
 def _is_visible(file: Path, root: Path) -> bool:
@@ -104,6 +107,43 @@ def _import_children(module: ModuleType) -> None:
 
 def _import_file(file: Path, name: str) -> ModuleType:
     return sys.modules.get(name) or run_file(file, name)
+
+
+def private_name(purpose: str, path: Path) -> str:
+    """A module name that no other path has."""
+    return f"_stillhouse_{purpose}_{digest(str(path.resolve()))[:12]}"
+
+
+def run_file(file: Path, name: str) -> ModuleType:
+    """Runs a Python file as the module `name`."""
+    if file.suffix != ".py":
+        raise InputError(f"{file} is not a Python file. Give a file whose name ends in .py.")
+    loader = _Loader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+class _Loader(machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """From the source, since cached bytecode can miss a quick edit."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        for folder in getattr(module, "__path__", ()):
+            _load_from_source(folder)
+        super().exec_module(module)
+
+
+def _load_from_source(folder: str) -> None:
+    extensions = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
+    sys.path_importer_cache[folder] = machinery.FileFinder(folder, extensions, (_Loader, machinery.SOURCE_SUFFIXES))
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ..base import migrate
 from ..base.errors import InputError, suggest
 from ..base.quiet import load_tensorflow
-from ..base.versions import CONFIG
-from .discovery import blamed_on
-from .imports import INSTALL_ROOT, private_name, run_file
+from .discovery import blamed_on, private_name, run_file
+from .sources import INSTALL_ROOT
 
 SHIPPED = INSTALL_ROOT / "experiments"
 
@@ -60,9 +60,7 @@ def load_config(spec: str | Path) -> ConfigDict:
     """The config of an experiment file, or of a run's config.json."""
     file = ExperimentFile.find(spec)
     if file.path.suffix == ".json":
-        stored = CONFIG.read(file.path)
-        del stored["format_version"]
-        return ConfigDict(stored, type_safe=False)
+        return ConfigDict(migrate.read_config(file.path), type_safe=False)
     config = file.call("get_config", *([] if file.argument is None else [file.argument]))
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"{file.path} has no get_config() that returns a ConfigDict. Define one.")

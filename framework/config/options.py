@@ -107,10 +107,6 @@ class Option:
         """The annotation's marker of this class, or None."""
         return next((part for part in _parts(self.annotation) if isinstance(part, kind)), None)
 
-    @property
-    def holds_paths(self) -> bool:
-        return any(part is Path for part in _parts(self.annotation))
-
     def convert(self, value: Any, key: str) -> Any:
         """`value` as the annotated type, or an InputError that names `key`."""
         try:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..base.errors import InputError, suggest
 from .options import Option, options_of
-from .sources import Namespace, Sources, home_of, remember_user_modules, sources_of
+from .sources import Namespace, Source, home_of, sources_of
 
 # What a factory of each kind may ask for, by the names of its ordinary parameters.
 PROVIDED: dict[str, tuple[str, ...]] = {
@@ -50,12 +50,11 @@ class Plugin:
         return self.kind in ("dataset", "teacher")
 
     @property
-    def home(self) -> tuple[Namespace, str | None]:
+    def home(self) -> Namespace:
         return home_of(inspect.unwrap(self.factory))
 
-    def sources(self) -> list[Sources]:
-        own = sources_of(*self.home)
-        return [own] if self.registered_in is self.home[0] else [own, sources_of(self.registered_in, "")]
+    def sources(self) -> list[Source]:
+        return [*sources_of(self.home), *sources_of(self.registered_in)]
 
     @property
     def summary(self) -> str:
@@ -83,7 +82,6 @@ def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]
         origin = f"{Path(file).resolve() if file else factory.__module__}:{factory.__qualname__}"
         plugin = Plugin(kind, name or factory.__name__, factory, options, needs, origin, sys._getframe(1).f_globals)
         _check(plugin)
-        remember_user_modules()
         _plugins[kind][plugin.name] = plugin
         return factory
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -20,7 +21,18 @@ ENGINE_OPTIONS = options_of(Settings)
 NESTED_OPTIONS = {name: option for name, option in ENGINE_OPTIONS.items() if name not in INHERITED}
 
 
-class ConfigOfTrained(dict[str, Any]):
+class Resolved(dict[str, Any]):
+    """A resolved config or section. `unstated` has the defaults that were filled in, and stays so if resolved again."""
+
+    unstated: Mapping[str, Any] = {}
+
+    def __or__(self, changes: Any) -> Any:
+        merged = type(self)({**self, **changes})
+        merged.unstated = {name: value for name, value in self.unstated.items() if name not in changes}
+        return merged
+
+
+class ConfigOfTrained(Resolved):
     """A config for using a trained run, which needs few of the plugins that trained it."""
 
 
@@ -37,10 +49,17 @@ class Key(NamedTuple):
 
     key: str
     value: Any
-    # A section's name comes with its plugin. The keys of an unresolved section have no schema.
+    # A section's name comes with its plugin. An unresolved section has only its name, and no schema.
     schema: Option | Plugin | None
     # The plugin whose option it is.
     owner: Plugin | None = None
+    is_stated: bool = True
+
+    @property
+    def paths(self) -> list[Path]:
+        return [
+            each for each in (self.value if isinstance(self.value, tuple) else [self.value]) if isinstance(each, Path)
+        ]
 
 
 def resolve_config(
@@ -54,33 +73,29 @@ def resolve_config(
     written, flags = _as_dict(config, "the config"), _nest(overrides or {})
     entries = ENGINE_OPTIONS["plugins"].convert(_as_text(flags.get("plugins", written.get("plugins", ()))), "plugins")
     flags["plugins"] = load_plugins(entries, required=strict)
-    resolved = _resolve_experiment(ENGINE_OPTIONS, written, flags, "", strict)
-    return resolved if strict else ConfigOfTrained(resolved)
+    return _resolve_experiment(ENGINE_OPTIONS, written, flags, "", strict)
 
 
-def walk(
-    config: Config,
-    options: Mapping[str, Option],
-    prefix: str = "",
-    owner: Plugin | None = None,
-    *,
-    incidental_sections: bool = True,
-) -> Iterator[Key]:
-    """Every key of a resolved config, with or without those of the sections that are marked `Incidental`."""
+def walk(config: Config, options: Mapping[str, Option], prefix: str = "", owner: Plugin | None = None) -> Iterator[Key]:
+    """Every key of a resolved config, without those of the sections that are marked `Incidental`."""
     for name, option in options.items():
         key, value, section = prefix + name, config[name], option.mark(Section)
         if not section and not option.mark(NestedExperiment):
-            yield Key(key, value, option, owner)
-        elif value is None or (option.mark(Incidental) and not incidental_sections):
+            yield Key(key, value, option, owner, name not in getattr(config, "unstated", ()))
+        elif value is None or option.mark(Incidental):
             continue
         elif isinstance(value, Unresolved):
-            yield from (Key(*entry, None) for entry in _flattened(value, f"{key}."))
+            yield Key(f"{key}.name", value.get("name"), None)
         elif section:
             plugin = find(section.kind, value["name"])
             yield Key(f"{key}.name", plugin.name, plugin)
-            yield from walk(value, plugin.options, f"{key}.", plugin, incidental_sections=incidental_sections)
+            yield from walk(value, plugin.options, f"{key}.", plugin)
         else:
-            yield from walk(value, NESTED_OPTIONS, f"{key}.", incidental_sections=incidental_sections)
+            yield from walk(value, NESTED_OPTIONS, f"{key}.")
+
+
+def plugins_in(config: Config, options: Mapping[str, Option] = ENGINE_OPTIONS) -> list[Plugin]:
+    return [key.schema for key in walk(config, options) if isinstance(key.schema, Plugin)]
 
 
 def teacher_user(config: Config, options: Mapping[str, Option]) -> Plugin | None:
@@ -110,12 +125,12 @@ def _resolve_experiment(
 
 def _resolve_keys(
     options: Mapping[str, Option], written: Config, flags: Config, prefix: str, owner: str, strict: bool = True
-) -> Config:
+) -> Resolved:
     for name in [*written, *flags]:
         if name not in options:
             advice = _advice(name, options, prefix)
             raise UnknownOptionError(f"{prefix}{name} is not an option of {owner}. {advice}", prefix + name)
-    resolved: Config = {}
+    resolved = Resolved() if strict else ConfigOfTrained()
     for name, option in options.items():
         key = prefix + name
         if option.mark(Section):
@@ -134,6 +149,8 @@ def _resolve_keys(
             if value is REQUIRED:
                 raise InputError(f"{key} is required by {owner}. Set it in the file or with --config.{key}=...")
             resolved[name] = option.convert(value, key)
+            if name not in flags and name not in written:
+                resolved.unstated = {**resolved.unstated, name: resolved[name]}
     return resolved
 
 
@@ -165,7 +182,10 @@ def _resolve_section(option: Option, written: Any, flags: Any, key: str) -> Conf
         and (option.default is not None or old_name != "none")
     ):
         written = _carry_over(_find(section.kind, old_name, key), plugin, written, key)
-    return {"name": plugin.name} | _resolve_keys(plugin.options, written, flags, f"{key}.", plugin.name)
+    options = _resolve_keys(plugin.options, written, flags, f"{key}.", plugin.name)
+    resolved = Resolved(name=plugin.name, **options)
+    resolved.unstated = options.unstated
+    return resolved
 
 
 def _resolve_sections(kind: str, written: Any, flags: Any, key: str, strict: bool) -> Config | None:
@@ -266,11 +286,6 @@ def _overridden(written: Config, flags: Any, key: str) -> Config:
     return merged
 
 
-def _flattened(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
-
-
 def _as_text(entries: Any) -> Any:
     return [str(entry) for entry in entries] if isinstance(entries, list | tuple) else entries
 
@@ -280,7 +295,8 @@ def _as_dict(value: Any, key: str) -> Config:
         return value.to_dict()
     if not isinstance(value, Mapping):
         raise InputError(f"{key} is {value!r}, but must be a ConfigDict or a dict.")
-    return dict(value)
+    unstated = getattr(value, "unstated", {})
+    return {name: own for name, own in value.items() if name not in unstated or own is not unstated[name]}
 
 
 def _as_section(value: Any, key: str) -> Config:

@@ -1,21 +1,26 @@
-"""The user's source files behind a definition, as they were when Python ran them."""
+"""Python files as they were when they ran: what each says, and which others it imports."""
 
+import ast
 import contextlib
 import functools
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from importlib import machinery
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
-from .imports import INSTALL_ROOT, as_meant_in, find_modules, is_library
-from .syntax import Syntax, syntax_of
+from ..base.errors import InputError
+from ..base.files import digest
 
 Namespace = Mapping[str, Any]
 
-SHIPPED_PLUGINS = INSTALL_ROOT / "plugins"
+INSTALL_ROOT = Path(__file__).resolve().parents[2]
+_LIBRARIES = tuple(f"{Path(sysconfig.get_path(name)).resolve()}/" for name in ("stdlib", "purelib", "platlib"))
+# Which code these run cannot be read from the text, so all the files beside their user count.
+_LOADERS = {"import_module", "__import__", "exec", "run_path", "spec_from_file_location"}
 
 
 @dataclass(frozen=True)
@@ -23,69 +28,79 @@ class Source:
     file: Path
     text: bytes
     # Where its relative imports start.
-    package: str | None
+    package: str | None = None
 
     @property
-    def is_edited(self) -> bool:
-        return self.file.is_file() and self.file.read_bytes() != self.text
+    def present_text(self) -> bytes:
+        return self.file.read_bytes() if self.file.is_file() else self.text
 
-
-@dataclass
-class Sources:
-    """A definition's own file, then every file that it imports, at once or later."""
-
-    # Each with the part of it that matters.
-    parts: dict[Source, Syntax] = field(default_factory=dict)
-    # Imports that lead nowhere yet, as when a function first extends `sys.path`.
-    missing: list[str] = field(default_factory=list)
-    # What `import_module` is asked for, and would take from another plugin folder.
-    clashes: list[str] = field(default_factory=list)
-    # The modules that were loaded when these were first looked at.
-    loaded: frozenset[str] = field(default_factory=lambda: frozenset(sys.modules))
-    is_forgotten: bool = False
+    @property
+    def is_shipped(self) -> bool:
+        return any(self.file.is_relative_to(INSTALL_ROOT / folder) for folder in ("framework", "plugins"))
 
 
 # By the `id` of a module's spec, which is new each time that the module is run. Holding it keeps that id its own.
 _as_run: dict[int, tuple[Any, Source]] = {}
-_followed: dict[tuple[int, str | None], Sources] = {}
+_followed: dict[int, list[Source]] = {}
 
 
-def home_of(definition: Any) -> tuple[Namespace, str | None]:
-    """The globals of the module that defines a function or class, and the top-level name that it is defined under."""
+@functools.cache
+def syntax_digest(text: bytes) -> str:
+    """Of what a file says, apart from its comments, docstrings and formatting."""
+    try:
+        return digest(_plain(ast.parse(text).body))
+    except (SyntaxError, ValueError):
+        return digest(text)
+
+
+@functools.cache
+def engine_sources() -> list[Source]:
+    """All of the engine but its command line."""
+    return [
+        Source(file, file.read_bytes())
+        for file in sorted(INSTALL_ROOT.glob("framework/*/**/*.py"))
+        if file.parent.name != "cli"
+    ]
+
+
+def home_of(definition: Any) -> Namespace:
+    """The globals of the module that defines a function or class."""
     module = sys.modules.get(getattr(definition, "__module__", ""))
-    namespace = definition.__globals__ if isinstance(definition, FunctionType) else vars(module) if module else {}
-    name = getattr(definition, "__code__", None) and definition.__code__.co_qualname
-    name = (name or getattr(definition, "__qualname__", "")).partition(".")[0]
-    return namespace, name if name.isidentifier() else None
+    return getattr(definition, "__globals__", None) or (vars(module) if module else {})
 
 
 def source_of(namespace: Namespace) -> Source | None:
     """Of the module with these globals. A notebook has none."""
     run = namespace.get("__spec__") or namespace.get("__file__")
-    if id(run) not in _as_run:
-        if (source := _read(namespace.get("__file__"), namespace.get("__package__"))) is None:
-            return None
+    if id(run) not in _as_run and (source := _read(namespace.get("__file__"), namespace.get("__package__"))):
         _as_run[id(run)] = run, source
-    return _as_run[id(run)][1]
+    return _as_run[id(run)][1] if id(run) in _as_run else None
 
 
-def sources_of(namespace: Namespace, definition: str | None) -> Sources:
-    """Behind a module's top-level `definition`, or all of it. Libraries are left out, apart from the module's own."""
-    source = source_of(namespace)
-    if source is None:
-        return Sources()
-    key = id(source), definition
-    if key not in _followed:
-        _followed[key] = Sources()
-        _follow(source, definition, (source.package or "").partition(".")[0], _followed[key])
-    return _followed[key]
+def sources_of(namespace: Namespace) -> list[Source]:
+    """A module's file, then each that it imports, at once or later. Libraries are left out, apart from its own."""
+    if (source := source_of(namespace)) is None:
+        return []
+    if id(source) not in _followed:
+        _followed[id(source)] = _with_imports(source)
+    return _followed[id(source)]
 
 
-def imported(names: Sequence[str]) -> Sources:
-    """Behind imports that are in no file."""
-    found = Sources()
-    _follow_imports(names, Source(Path.cwd() / "notebook", b"", None), "", found)
-    return found
+def sources_behind(names: Sequence[str]) -> list[Source]:
+    """Of modules that are imported by code without a file."""
+    return _with_imports(Source(Path.cwd() / "notebook", "".join(f"import {name}\n" for name in names).encode()))[1:]
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    if is_library(file) or file.startswith("<frozen"):
+        return False
+    path = Path(file).resolve()
+    return not is_library(str(path)) and not path.is_relative_to(INSTALL_ROOT / "framework")
 
 
 def user_modules() -> Iterator[dict[str, Any]]:
@@ -96,29 +111,20 @@ def user_modules() -> Iterator[dict[str, Any]]:
             yield namespace
 
 
-@functools.cache
-def is_users(file: str) -> bool:
-    if is_library(file):
-        return False
-    path = Path(file).resolve()
-    return not is_library(str(path)) and not path.is_relative_to(INSTALL_ROOT / "framework")
-
-
-def remember_user_modules() -> None:
-    """Reads their files now, so that one edited later, under a live process, is not taken for what ran."""
-    for namespace in user_modules():
-        source_of(namespace)
-
-
 def forget_edited_modules() -> None:
     """In a live process, such as a notebook, makes the next import of an edited plugin run its files afresh."""
-    outdated: set[Path] = set()
-    for sources in _followed.values():
-        if not sources.is_forgotten and any(source.is_edited for source in sources.parts):
-            sources.is_forgotten = True
-            outdated |= {source.file for source in sources.parts if SHIPPED_PLUGINS not in source.file.parents}
-    for namespace in list(user_modules()) if outdated else ():
-        if Path(namespace["__file__"]).resolve() in outdated and namespace["__name__"] != "__main__":
+    loaded = {
+        id(source_of(namespace)): namespace for namespace in user_modules() if namespace["__name__"] != "__main__"
+    }
+    outdated = {
+        source.file
+        for key, sources in _followed.items()
+        if key in loaded and any(each.present_text != each.text for each in sources if not each.is_shipped)
+        for source in sources
+        if not source.is_shipped
+    }
+    for namespace in loaded.values():
+        if outdated and Path(namespace["__file__"]).resolve() in outdated:
             sys.modules.pop(namespace["__name__"], None)
 
 
@@ -128,26 +134,90 @@ def _read(file: Any, package: str | None) -> Source | None:
     return Source(Path(file).resolve(), Path(file).read_bytes(), package)
 
 
-def _follow(source: Source, definition: str | None, own_package: str, found: Sources) -> None:
-    syntax = found.parts[source] = syntax_of(source.text, definition)
-    found.clashes += [name for name in syntax.imported_by_call if as_meant_in(source.file, name) != name]
+def _plain(node: Any) -> Any:
+    """The tree as JSON. Empty fields are left out, since newer Pythons add some."""
+    if isinstance(node, list):
+        return [_plain(item) for item in node if not _does_nothing(item)]
+    if isinstance(node, ast.Constant):
+        return [repr(node.value)]
+    if isinstance(node, ast.JoinedStr):
+        return {"JoinedStr": _plain([part for part in node.values if getattr(part, "value", None) != ""])}
+    if isinstance(node, ast.AST):
+        fields = {name: _plain(value) for name, value in ast.iter_fields(node)}
+        return {type(node).__name__: {name: value for name, value in fields.items() if value not in (None, [])}}
+    return node
+
+
+def _does_nothing(node: Any) -> bool:
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
+def _with_imports(source: Source) -> list[Source]:
+    found = [source]
+    for importer in found:
+        for imported in _imported_by(importer, (source.package or "").partition(".")[0]):
+            found += [imported] if all(imported.file != each.file for each in found) else []
+    return found
+
+
+def _imported_by(source: Source, own_package: str) -> Iterator[Source]:
     # Running a module runs the packages around it.
-    _follow_imports([*syntax.imports, *filter(None, [source.package])], source, own_package, found)
-
-
-def _follow_imports(names: Sequence[str], source: Source, own_package: str, found: Sources) -> None:
-    for name in names:
+    for name in [*_imported_names(source), *filter(None, [source.package])]:
         specs = []
         with contextlib.suppress(ImportError, ValueError):
-            specs = find_modules(importlib.util.resolve_name(name, source.package), source.file)
-        if not specs:
-            found.missing.append(name.partition(".")[0] or name)
+            specs = find_modules(importlib.util.resolve_name(name, source.package))
         for spec in specs:
-            if not spec.has_location or not (is_users(str(spec.origin)) or spec.name.partition(".")[0] == own_package):
-                continue
-            loaded = sys.modules.get(spec.name)
-            target = source_of(vars(loaded)) if loaded else _read(spec.origin, spec.parent)
-            if target is None:
-                found.missing.append(spec.name)
-            elif target.file != source.file and found.parts.get(target) != syntax_of(target.text):
-                _follow(target, None, own_package, found)
+            if spec.has_location and (is_users(str(spec.origin)) or spec.name.partition(".")[0] == own_package):
+                _refuse_namesake(source, spec)
+                loaded = sys.modules.get(spec.name)
+                yield from filter(None, [source_of(vars(loaded)) if loaded else _read(spec.origin, spec.parent)])
+
+
+def _imported_names(source: Source) -> Iterator[str]:
+    """With a leading dot for each relative level. `from a import b` gives both a and a.b."""
+    with contextlib.suppress(SyntaxError, ValueError):  # Whoever imports such a file hears of it.
+        for node in ast.walk(ast.parse(source.text)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                parent = "." * node.level + (node.module or "")
+                yield from (parent, *(f"{parent}{'.' if node.module else ''}{alias.name}" for alias in node.names))
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in _LOADERS:
+                yield from (str(each.value) for each in node.args[:1] if isinstance(each, ast.Constant))
+                siblings = sorted(source.file.parent.glob("[!_]*.py"))
+                yield from (f"{'.' if source.package else ''}{file.stem}" for file in siblings)
+
+
+def find_modules(name: str) -> list[machinery.ModuleSpec]:
+    """What `import name` would run, outermost first, as far as it exists. Nothing is run."""
+    specs: list[machinery.ModuleSpec] = []
+    for part in name.split("."):
+        spec = _find(f"{specs[-1].name}.{part}", specs[-1].submodule_search_locations or []) if specs else _find(part)
+        if spec is None:
+            break
+        specs.append(spec)
+    return specs
+
+
+def _find(name: str, folders: Sequence[str] | None = None) -> machinery.ModuleSpec | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None) or machinery.ModuleSpec(name, None)
+    if folders is None:
+        return importlib.util.find_spec(name)
+    # By its last part alone, since the search would otherwise expect its package to have been imported.
+    if spec := machinery.PathFinder.find_spec(name.rpartition(".")[2], list(folders)):
+        spec.name = name
+        if spec.origin is None:
+            spec.submodule_search_locations = [str(Path(each, name.rpartition(".")[2])) for each in folders]
+    return spec
+
+
+def _refuse_namesake(importer: Source, spec: machinery.ModuleSpec) -> None:
+    """Python knows one module of each name, so a plugin could get another folder's helper in place of its own."""
+    beside = importer.file.parent.joinpath(*spec.name.split("."))
+    for own in () if importer.package else (beside.with_suffix(".py"), beside / "__init__.py"):
+        if own.is_file() and own != importer.file and own.resolve() != Path(str(spec.origin)).resolve():
+            raise InputError(
+                f"{importer.file} imports {spec.name}, and would get {spec.origin} in place of {own}. Rename one of "
+                "the two, or make each folder a package with relative imports."
+            )

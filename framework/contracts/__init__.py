@@ -15,7 +15,6 @@ from .observers import Evaluator as Evaluator
 from .observers import TrackedRun as TrackedRun
 from .observers import Tracker as Tracker
 from .optimizers import GradientAt as GradientAt
-from .optimizers import GradientFn as GradientFn
 from .optimizers import Optimizer as Optimizer
 from .optimizers import Update as Update
 from .plan import Plan as Plan

@@ -11,10 +11,8 @@ LOWEST_PLAIN_PEAK = 4
 SLIGHT_OVERSHOOT, MAX_OVERSHOOT = 0.1, 0.5
 
 
-def checked_images(
-    images: np.ndarray, source: str, pixel_range: tuple[float, float] | None, axes: str, strict: bool
-) -> np.ndarray:
-    """[n, height, width, channels] from 0 to 255, as uint8 or float32. Unless `strict`, a mere doubt is a warning."""
+def checked_images(images: np.ndarray, source: str, pixel_range: tuple[float, float] | None, axes: str) -> np.ndarray:
+    """[n, height, width, channels] from 0 to 255, as uint8 or float32."""
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif":
         raise InputError(
             f"{source} has images of type {images.dtype} and shape {images.shape}. "
@@ -22,19 +20,13 @@ def checked_images(
         )
     if images.size == 0:
         raise InputError(f"{source} is empty. Give each split at least one example.")
-    images = _channels_last(images, source, axes.lower(), strict)
+    images = _channels_last(images, source, axes.lower())
     if images.dtype == bool:
         return images * np.uint8(255)
-    return _scaled(images, source, *pixel_range) if pixel_range else _unscaled(images, source, strict)
+    return _scaled(images, source, *pixel_range) if pixel_range else _unscaled(images, source)
 
 
-def _ask(question: str, insist: bool) -> None:
-    if insist:
-        raise InputError(question)
-    log.warning("%s", question)
-
-
-def _channels_last(images: np.ndarray, source: str, axes: str, strict: bool) -> np.ndarray:
+def _channels_last(images: np.ndarray, source: str, axes: str) -> np.ndarray:
     wanted = "nhwc"[: images.ndim]
     if axes:
         if sorted(axes) != sorted(wanted):
@@ -46,26 +38,23 @@ def _channels_last(images: np.ndarray, source: str, axes: str, strict: bool) -> 
     elif images.ndim == 4:
         _, first, middle, last = images.shape
         if min(middle, last) > 4 and (middle == last or first == 3 or 2 * first <= min(middle, last)):
-            _ask(
+            raise InputError(
                 f"{source} has shape {images.shape}, which may have the channels first. State the order: "
                 f"dataset.axes=nchw for {first} channel(s), or dataset.axes=nhwc for {last}. In a plugin, `axes` is an "
-                "argument of ArraySplit.",
-                insist=strict or first in (1, 3),
+                "argument of ArraySplit."
             )
     return images if images.ndim == 4 else images[..., None]
 
 
-def _unscaled(images: np.ndarray, source: str, strict: bool) -> np.ndarray:
+def _unscaled(images: np.ndarray, source: str) -> np.ndarray:
     if images.dtype == np.uint8:
         return images
     low, high = images.min(), images.max()
-    fits = low >= 0 and high <= 255
-    if not fits or (images.dtype.kind == "f" and 0 < high < LOWEST_PLAIN_PEAK):
-        _ask(
+    if not (low >= 0 and high <= 255) or (images.dtype.kind == "f" and 0 < high < LOWEST_PLAIN_PEAK):
+        raise InputError(
             f"{source} has pixels from {low:g} to {high:g}. State the values of black and white, as in "
             "dataset.pixel_range=0,1, or scale them to 0 to 255; models normalise them. In a plugin, `pixel_range` is "
-            "an argument of ArraySplit.",
-            insist=strict or not fits or high <= 1,
+            "an argument of ArraySplit."
         )
     return images.astype(np.float32 if images.dtype.kind == "f" else np.uint8)
 

@@ -62,8 +62,8 @@ class ArraySplit(Split):
     """A split held in memory. `source` names it in error messages.
 
     `pixel_range` gives the values of black and white, and `axes` the order of the axes, such as "nchw". Without them
-    the images must be [n, height, width, channels] from 0 to 255. Those that only may be otherwise, such as floats
-    up to 2, get a warning, or are refused if `strict`.
+    the images must be [n, height, width, channels] from 0 to 255. Those that may be otherwise, such as floats up
+    to 2, are refused.
     """
 
     def __init__(
@@ -73,10 +73,9 @@ class ArraySplit(Split):
         source: str = "the dataset",
         pixel_range: tuple[float, float] | None = None,
         axes: str = "",
-        strict: bool = False,
     ) -> None:
         self.source = source
-        self.images = checked_images(np.asarray(images), source, pixel_range, axes, strict)
+        self.images = checked_images(np.asarray(images), source, pixel_range, axes)
         self.labels = checked_labels(np.asarray(labels), source)
         if len(self.images) != len(self.labels):
             raise InputError(
@@ -109,7 +108,7 @@ class Dataset:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     validation: Split | None = None
-    # Reasons to refuse a new run on this data, each with its remedy. A run that has begun goes on, with a warning.
+    # Reasons to refuse a new run on this data, each with its remedy. A run that has begun goes on as it began.
     objections: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -20,10 +20,6 @@ class Update:
     weight_decay: Sequence[float]
 
 
-# What a gradient hook may take its first argument for, if it only calls it.
-GradientFn = Callable[[Tensors], Tensors]
-
-
 @dataclass(frozen=True)
 class GradientAt:
     """The first argument of a gradient hook: call it with weights for the gradient of one micro-batch's loss there.
@@ -50,7 +46,7 @@ class GradientAt:
         return self._take(weights, when)
 
 
-def _plain_gradient(gradient_at: GradientFn, weights: Tensors) -> Tensors:
+def _plain_gradient(gradient_at: GradientAt, weights: Tensors) -> Tensors:
     return gradient_at(weights)
 
 

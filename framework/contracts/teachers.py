@@ -71,6 +71,11 @@ class Teacher(ABC):
         """
         return weights
 
+    @property
+    def follows(self) -> bool:
+        """Whether it defines `follow`."""
+        return type(self).follow is not Teacher.follow
+
     def feature_shapes(self, name: str) -> list[tuple[int, ...]]:
         """The shape of a named feature for one image, in each teacher."""
         raise InputError(

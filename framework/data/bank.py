@@ -21,7 +21,7 @@ from ..base.errors import InputError
 from ..base.files import digest, read_json, write_json
 from ..base.versions import BANK
 from ..contracts import Dataset
-from .bank_agreement import Agreement
+from .guesses import Guesses
 
 MAGIC = b"STILLHOUSE-BANK\n"
 PIECE_BYTES = 32 << 20
@@ -43,7 +43,7 @@ def trailer(dataset: Dataset, logits_sha256: str, teachers: list[str]) -> bytes:
 class Bank:
     """A memory-mapped bank that has proved to belong to `dataset`.
 
-    The `scan` reads every row once and its verdict is cached. Without it, the fingerprint covers a sample of rows.
+    The `scan` reads every row, once for each file. Without it, the fingerprint covers a sample of rows.
     """
 
     def __init__(self, path: Path, dataset: Dataset, scan: bool = True) -> None:
@@ -71,30 +71,30 @@ class Bank:
 
     def _cached_scan(self) -> str:
         def scan(folder: Path) -> None:
-            write_json(folder / "verdict.json", self._scan())
+            write_json(folder / "scan.json", {"sha256": self._scan()})
 
         status = self.path.stat()
         file = [str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        verdict = read_json(cached("bank-scans", digest(file, self._dataset.train.labels), scan) / "verdict.json")
-        if verdict["fault"]:
-            raise self._refusal(verdict["fault"])
-        return verdict["sha256"]
+        return read_json(cached("scanned-banks", digest(file, self._dataset.train.labels), scan) / "scan.json")[
+            "sha256"
+        ]
 
-    def _scan(self) -> dict[str, str | None]:
-        hasher, guesses = hashlib.sha256(), []
+    def _scan(self) -> str:
+        hasher, tops = hashlib.sha256(), []
         for start, piece in self._pieces():
             finite = np.isfinite(piece).all((1, 2))
             if not finite.all():
-                return {"fault": f"has a non-finite value in row {start + finite.argmin()}"}
+                raise self._refusal(f"has a non-finite value in row {start + finite.argmin()}")
             if piece.min() >= 0 and np.allclose(piece.sum(1, dtype=np.float64), 1, atol=1e-2):
-                return {"fault": "holds probabilities, where logits are needed (their logarithms will do)"}
+                raise self._refusal("holds probabilities, where logits are needed (their logarithms will do)")
             hasher.update(piece.data)
-            guesses.append(piece.argmax(1))
-        if not self._header:
-            fault = Agreement(np.concatenate(guesses), self._dataset.train.labels, self._dataset.classes).fault()
-        else:
-            fault = None if self._header["logits_sha256"] == hasher.hexdigest() else "fails its checksum"
-        return {"fault": fault, "sha256": hasher.hexdigest()}
+            tops.append(piece.argmax(1))
+        if self._header and self._header["logits_sha256"] != hasher.hexdigest():
+            raise self._refusal("fails its checksum")
+        teachers = (Guesses(top, self._dataset.train.labels, self._dataset.classes) for top in np.concatenate(tops).T)
+        if not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced_rows()):
+            raise self._refusal(f"agrees with the labels on {share}, so those belong to other images or another order")
+        return hasher.hexdigest()
 
     def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         logits, _ = _open(self.path, mmap.MADV_SEQUENTIAL)

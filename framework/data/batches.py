@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.calls import LeanFunction
+from ..base.errors import InputError
 from ..base.prefetch import prefetched
 from ..contracts import Augmentation, Dataset, Draws, Mix, Plan, Stream, Teacher, stream_key
 from ..hardware.cluster import Cluster
@@ -50,6 +51,14 @@ class Batches:
     seed_count: int
 
     def __post_init__(self) -> None:
+        count = self.plan.batch_size // self.micro_batch_size
+        if count % self.cluster.replicas:
+            raise InputError(
+                f"batch_size {self.plan.batch_size} makes {count} micro-batch(es) of micro_batch_size "
+                f"{self.micro_batch_size}, which do not divide among {self.cluster.replicas} replicas. Set replicas to "
+                f"one of {[each for each in range(1, count + 1) if count % each == 0]}, or start a run with smaller "
+                "micro-batches."
+            )
         self._share_size = self.plan.batch_size // self.cluster.replicas
         self._order = functools.lru_cache(maxsize=2)(self._order_of)
         host = self.cluster.host

@@ -1,4 +1,4 @@
-"""What a teacher's top classes on a sample of labelled images say about the teacher."""
+"""What a teacher's top classes on labelled images say about the teacher."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from .subsets import spread
 
 # Standard deviations that make a difference real, and the gain in accuracy that makes it a large one.
 SIGNIFICANT, FAR_BETTER = 4.0, 0.1
+# A bank is also judged in stretches of about this many rows. Many are tried, so more deviations must tell one apart.
+STRETCH_ROWS, SHORTEST_STRETCH, BELOW_THE_REST = 200, 16, 6.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,23 @@ class Guesses:
         noise = math.sqrt(halfway * (1 - halfway) * np.sum(1 / counts)) / len(present)
         is_blind = len(present) > 1 and recall < min(blind + FAR_BETTER, halfway - SIGNIFICANT * noise)
         return bool(is_blind and self.accuracy <= self.chance + margin)
+
+    def misplaced_rows(self) -> str | None:
+        """Where these guesses, which are stored in order, agree with the labels too seldom to be of those images."""
+        count = len(self.top)
+        # A few rows can prove nothing, so there it is enough that most are right.
+        if self.accuracy < (1 + self.chance) / 2 and not self._beats_chance:
+            return f"{self.accuracy:.1%} of its rows, where chance is {self.chance:.1%}"
+        stretches = np.array_split(np.arange(count), max(count // STRETCH_ROWS, min(4, count // SHORTEST_STRETCH), 1))
+        parts = [Guesses(self.top[rows], self.labels[rows], self.classes) for rows in stretches]
+        typical = float(np.quantile([part.accuracy for part in parts], 0.75))
+        for rows, part in zip(stretches, parts, strict=True):
+            # In data sorted by class, a stretch of one or two hard classes may be weak in its own right.
+            is_varied = np.bincount(part.labels).max() < len(rows) * max(0.4, 1.3 / self.classes)
+            margin = BELOW_THE_REST * math.sqrt(max(typical * (1 - typical), 0.05) / len(rows))
+            if is_varied and part.accuracy < min(part.chance + (typical - part.chance) / 3, typical - margin):
+                return f"{part.accuracy:.1%} of rows {rows[0]} to {rows[-1]}, but on {typical:.1%} elsewhere"
+        return None
 
     def is_far_behind(self, other: np.ndarray) -> bool:
         """Whether `other`, which are guesses for the same images, are right far more often."""

@@ -31,20 +31,21 @@ def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
     return Rows(train, held_out)
 
 
-def with_test_split(dataset: Dataset, holdout: float) -> Dataset:
+def lacks_test_split(dataset: Dataset) -> bool:
+    return isinstance(dataset.test, NoSplit | HeldOut)
+
+
+def with_test_split(dataset: Dataset, held_out: np.ndarray) -> Dataset:
     """A dataset that has no test split is tested on its held-out rows."""
-    if isinstance(dataset.test, HeldOut):  # It comes from another experiment, whose holdout may differ.
-        dataset = dataclasses.replace(dataset, test=NoSplit())
-    if not isinstance(dataset.test, NoSplit):
-        return dataset
-    if not holdout:
+    if not len(held_out):
+        reason = getattr(dataset.test, "reason", NoSplit().reason)
         raise InputError(
-            f"{dataset.test.reason} Set holdout, as in --config.holdout=0.1, to evaluate on a part of the training "
-            "split."
+            f"{reason} Set holdout, as in --config.holdout=0.1, to evaluate on a part of the training split."
         )
-    test = HeldOut(dataset.train, _held_out_rows(dataset.train, holdout))
-    log.info("There is no test split, so the %d held-out examples are reported and choose the best epoch.", len(test))
-    return dataclasses.replace(dataset, test=test)
+    log.info(
+        "There is no test split, so the %d held-out examples are reported and choose the best epoch.", len(held_out)
+    )
+    return dataclasses.replace(dataset, test=HeldOut(dataset.train, held_out))
 
 
 class Subset(Split):

@@ -23,7 +23,7 @@ class Inference:
     """Spreads batches over the local devices, with no collectives."""
 
     def __init__(self, dataset: Dataset, batch_size: int, cluster: Cluster, xla: bool) -> None:
-        self._dataset, self._cluster, self._xla = dataset, cluster, xla
+        self.dataset, self._cluster, self._xla = dataset, cluster, xla
         self._batch_size = min(batch_size, max(len(dataset.train), len(dataset.test)))
         # Logical CPU devices share their cores, so one serves as well as all.
         self._devices = cluster.devices if cluster.has_gpus else cluster.devices[:1]
@@ -98,9 +98,10 @@ class Inference:
         return prefetched(work, range(0, len(rows), size), threads=1 + len(self._devices))
 
     def evaluate(
-        self, classifier: Classifier, split: Split, rows: np.ndarray, evaluators: Evaluators | None = None
+        self, classifier: Classifier, split: Split, rows: np.ndarray | None = None, evaluators: Evaluators | None = None
     ) -> dict[str, Any]:
-        """Loss, top-1 and top-5 accuracy. The workers share `rows`, and all get the result."""
+        """Loss, top-1 and top-5 accuracy. The workers share `rows`, by default all, and all get the result."""
+        rows = np.arange(len(split)) if rows is None else rows
 
         def measure(batch: np.ndarray, images: tf.Tensor, device: int) -> tuple[np.ndarray, Sums]:
             logits, labels = classifier(images, device)[: len(batch)], split.labels[batch]

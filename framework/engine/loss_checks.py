@@ -60,11 +60,11 @@ def check_modules(loss: Loss, modules: Modules, student: Network, called: list[k
             raise InputError(f"the loss's module '{name}' shares weights with the student. Read a feature instead.")
     for layer in {id(layer): layer for layer in called if not modules.owns(layer)}.values():
         if len(layer.variables) > len(layer.weights) and not layer.weights:
-            problem = f"the loss calls the random layer {layer.name}, which is not among its modules"
-            if loss.modules:
-                raise InputError(f"{problem}, so it would draw the same numbers every step. List it there.")
-            log.warning("%s, so a resume or another split draws other numbers. List it there.", problem.capitalize())
-        elif set(map(id, layer.weights)) & set(map(id, student.model.weights)):
+            raise InputError(
+                f"the loss calls the random layer {layer.name}, which is not among its modules, so a resume or "
+                "another split would draw other numbers. List it there."
+            )
+        if set(map(id, layer.weights)) & set(map(id, student.model.weights)):
             log.warning("The loss calls the student's %s, which has its initial weights there throughout.", layer.name)
         elif layer.trainable_weights:
             log.warning("The loss calls %s, which is not among its modules, so it is not trained.", layer.name)

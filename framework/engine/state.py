@@ -1,13 +1,13 @@
 """Everything that training changes, and its form in a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from ..base.files import Arrays
-from ..contracts import Optimizer, Teacher, Tensors, Update
+from ..contracts import Optimizer
 from ..hardware.cluster import Cluster
 from ..nets.layout import Layout, NestLayout, flatten
 from .loss_checks import UPDATE_METRICS
@@ -36,12 +36,6 @@ class State(NamedTuple):
     loss_scale: tf.Tensor
     # The sums of the metrics since the last log line.
     tally: tf.Tensor
-
-
-def follow_of(teacher: Teacher | None) -> Callable[[Tensors, Tensors, Update], Tensors] | None:
-    """The teacher's `follow`, if it has one of its own."""
-    follow = getattr(teacher, "follow", None)
-    return None if getattr(follow, "__func__", None) is Teacher.follow else follow
 
 
 class Replicated:
@@ -80,7 +74,7 @@ class StateStore:
         self.optimizer = NestLayout(optimizer.init([tf.constant(value) for value in trained]))
         self.optimizer_statistics = NestLayout(dict(optimizer.statistics([tf.constant(value) for value in trained])))
         self.teacher = NestLayout(list(teacher.weights) if teacher else [])
-        self.follow = follow_of(teacher)
+        self.follow = teacher.follow if teacher and teacher.follows else None
         self.fixed_teacher = Replicated(strategy, flatten([] if self.follow else list(self.teacher.initial.values())))
         self.memory = Memory(objective.loss.memory, cluster.devices, objective.plan.batch_size)
 

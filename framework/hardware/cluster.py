@@ -1,10 +1,8 @@
 """The workers of a job: their `tf.distribute` strategy, and how they agree on things outside the step."""
 
 import atexit
-import base64
 import contextlib
 import functools
-import json
 import os
 import pickle
 import sys
@@ -68,7 +66,7 @@ class Cluster:
         return tf.distribute.MirroredStrategy(self.devices, cross_device_ops=reduction)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's JSON `value`, in order. All must call it."""
+        """Every worker's `value`, in order. All must call it."""
         return [value]
 
     @contextlib.contextmanager
@@ -145,10 +143,10 @@ class MultiWorkerCluster(Cluster):
             )
 
     def gather(self, value: Any) -> list[Any]:
-        message = np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
+        message = np.frombuffer(pickle.dumps(value), np.uint8)
         longest = self._gather_numbers(np.array([len(message)])).max()
-        padded = np.pad(message, (0, longest - len(message)), constant_values=ord(" "))
-        return [json.loads(row.astype(np.uint8).tobytes()) for row in self._gather_numbers(padded)]
+        padded = np.pad(message, (0, longest - len(message)))
+        return [pickle.loads(row.astype(np.uint8).tobytes()) for row in self._gather_numbers(padded)]
 
     def _gather_numbers(self, numbers: np.ndarray) -> np.ndarray:
         self._gathers += 1
@@ -172,13 +170,8 @@ class MultiWorkerCluster(Cluster):
                 yield
         except Exception as error:
             if not self._has_ended:
-                self.gather(
-                    {
-                        "error": ["InputError" if isinstance(error, InputError) else type(error).__name__, str(error)],
-                        "working": False,
-                        "stop": "",
-                    }
-                )
+                kind = next((each for each in (InputError, DivergedError) if isinstance(error, each)), StillhouseError)
+                self.gather((kind(f"on worker {self.index}: {error}"), False, ""))
             raise
         else:
             while self._round(working=False):
@@ -193,17 +186,13 @@ class MultiWorkerCluster(Cluster):
     def _round(self, working: bool) -> bool:
         """Compares notes, and returns whether anyone still works. Everyone raises in the same round, or no one."""
         self._has_ended = True
-        notes = self.gather({"error": None, "working": working, "stop": stopping.reason()})
-        for index, note in enumerate(notes):
-            if note["error"]:
-                kind, message = note["error"]
-                known = {error.__name__: error for error in (InputError, DivergedError)}
-                raise known.get(kind, StillhouseError)(f"on worker {index}: {message}")
-        anyone_works = any(note["working"] for note in notes)
-        if anyone_works and (cause := next(filter(None, (note["stop"] for note in notes)), "")):
-            raise stopping.stopped(cause)
+        errors, works, stops = zip(*self.gather((None, working, stopping.reason())), strict=True)
+        for error in filter(None, errors):
+            raise error
+        if any(works) and any(stops):
+            raise stopping.stopped(next(filter(None, stops)))
         self._has_ended, self._last_round = False, time.monotonic()
-        return anyone_works
+        return any(works)
 
     @contextlib.contextmanager
     def watching_peers(self) -> Iterator[None]:
@@ -265,17 +254,9 @@ def on_chief(work: Callable[[], Result]) -> Result:
     cluster = current_cluster()
     with cluster.together():
         result: Any = work() if cluster.is_chief else None
-        message = _pickled(result)
-    if cluster.size == 1:
-        return result
-    sent = cluster.gather(base64.b64encode(message).decode())[0]
-    return result if cluster.is_chief else pickle.loads(base64.b64decode(sent))
-
-
-def _pickled(result: Any) -> bytes:
-    """A process on its own tries this too, so that a plugin's author hears of the fault before a cluster does."""
-    try:
-        return pickle.dumps(result)
-    except Exception as error:
-        log.warning("The result of on_chief cannot be pickled (%s), so other workers get only its text.", error)
-        return pickle.dumps(json.loads(json.dumps(result, default=str, skipkeys=True)))
+        try:  # On its own too, so that a plugin's author hears of it before a cluster does.
+            pickle.dumps(result)
+        except Exception as error:
+            raise InputError(f"the result of on_chief cannot be pickled for other workers ({error}).") from None
+    sent = cluster.gather(result)[0]
+    return result if cluster.is_chief else sent

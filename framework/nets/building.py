@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,17 +24,15 @@ def own_seed(seed: int, purpose: str) -> int:
 
 
 @contextlib.contextmanager
-def building(seed: int, keras_seed: int | None = None) -> Iterator[Callable[[], bool]]:
+def building(seed: int, keras_seed: int | None = None) -> Iterator[None]:
     """Within this block Keras draws the same weights and gives the same names every time, and refuses absurd sizes.
 
-    Keras' initialisers draw from Python's generator, which may have a seed apart. The yielded function tells whether
-    they have.
+    Keras' initialisers draw from Python's generator, which may have a seed apart.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(seed)
     random.seed(seed if keras_seed is None else keras_seed)
-    unused = random.getstate()
     add_weight, sizes = keras.Layer.add_weight, {"values": 0, "arrays": 0}
 
     def counted(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
@@ -55,7 +53,7 @@ def building(seed: int, keras_seed: int | None = None) -> Iterator[Callable[[], 
 
     try:
         with mock.patch.multiple(keras.Layer, add_weight=counted, from_config=classmethod(loaded)):
-            yield lambda: random.getstate() != unused
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -49,7 +49,7 @@ class Groups:
         self._other_macs = Network(model).count_macs(image_shape) - sum(self._kernel_macs.values())
 
     @property
-    def obstacles(self) -> list[str]:
+    def uncut_layers(self) -> list[str]:
         """The layers that keep their channels, since a cut cannot pass them, apart from those of the pixels."""
         made = {self._channels.root(source) for source in self._channels.made_at}
         causes = (

@@ -16,6 +16,7 @@ from ..contracts import Tensors
 from .batch_norm import FOLDED
 from .features import find_feature, recording
 from .kernels import tuned
+from .layout import Layout
 
 
 class Forward(NamedTuple):
@@ -65,6 +66,7 @@ class Network:
         return self.weights() | self.statistics()
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        Layout({self._names[id(variable)]: variable for variable in self.model.weights}).check(arrays)
         for variable in self.model.weights:
             variable.assign(arrays[self._names[id(variable)]])
         after_assigning(self.model)

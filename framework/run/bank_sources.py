@@ -11,10 +11,9 @@ import tensorflow as tf
 from ..base.errors import InputError
 from ..base.files import digest
 from ..engine.evaluators import Classifier
+from ..engine.inference import Inference
 from ..storage.fitting import Classes, TeacherNetwork, teachers_classes
 from ..storage.model_files import refuse_probabilities
-from .experiment import Experiment
-from .vetting import images_of
 
 # A function gets float32 RGB pixels [images, height, width, channels] from 0 to 255, as a NumPy array.
 BankSource = str | Path | Callable[[np.ndarray], Any]
@@ -31,11 +30,11 @@ class Loaded(NamedTuple):
     objection: str | None = None
 
 
-def load_source(experiment: Experiment, source: BankSource, classes: Classes) -> Loaded:
+def load_source(inference: Inference, source: BankSource, classes: Classes) -> Loaded:
     if callable(source):
-        return _from_function(experiment, source, classes)
-    teacher = TeacherNetwork(source, experiment.dataset, classes)
-    plain = experiment.inference.classifier(teacher.network)
+        return _from_function(inference, source, classes)
+    teacher = TeacherNetwork(source, inference.dataset, classes)
+    plain = inference.classifier(teacher.network)
 
     def classify(images: tf.Tensor, device: int) -> np.ndarray:
         return np.asarray(teacher.classes.select(plain(teacher.resize(images), device)))
@@ -43,18 +42,16 @@ def load_source(experiment: Experiment, source: BankSource, classes: Classes) ->
     return Loaded(classify, teacher.fingerprint, teacher.title, teacher.objection)
 
 
-def _from_function(experiment: Experiment, function: Callable[[np.ndarray], Any], classes: Classes) -> Loaded:
-    title, split = f"the function {getattr(function, '__name__', type(function).__name__)}", experiment.dataset.train
+def _from_function(inference: Inference, function: Callable[[np.ndarray], Any], classes: Classes) -> Loaded:
+    title, split = f"the function {getattr(function, '__name__', type(function).__name__)}", inference.dataset.train
 
     def call(images: tf.Tensor) -> np.ndarray:
         with _one_at_a_time:
             return _as_logits(function(np.array(images, np.float32)), len(images), title)
 
-    rows = np.arange(min(TELLING_IMAGES, len(split)))
-    images = np.concatenate([images for _, images in images_of(experiment, rows)])
-    first = call(images)
+    first = call(inference.images(split, np.arange(min(TELLING_IMAGES, len(split)))))
     refuse_probabilities(first, title)
-    match = teachers_classes((), first.shape[1], experiment.dataset, title, classes)
+    match = teachers_classes((), first.shape[1], inference.dataset, title, classes)
     return Loaded(lambda images, _: np.asarray(match.select(call(images))), digest(first, match.places), title)
 
 

@@ -1,24 +1,26 @@
-"""A config turned into its parts. Each part is built on first use, so evaluating builds no loss and no optimizer."""
+"""A config turned into its parts. Each is built on first use and never changes, so evaluating builds no loss."""
 
 import contextlib
-import copy
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import keras
+import numpy as np
 
-from ..base.console import log, silenced
+from ..base.console import log
 from ..base.errors import InputError
-from ..base.files import Arrays
+from ..base.files import Arrays, digest
 from ..config.options import NestedExperiment, Section
+from ..config.reads import Reads
 from ..config.registry import Plugin, find
-from ..config.resolve import ENGINE_OPTIONS, Config, ConfigOfTrained, Unresolved, resolve_config, teacher_user, walk
+from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user, walk
 from ..config.settings import INHERITED, Settings
-from ..contracts import Dataset, Evaluator, Optimizer, Plan, Pruner, Schedule, Split, Teacher, Tracker
+from ..contracts import Augmentation, Dataset, Loss, Mix, Optimizer, Plan, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
-from ..data.subsets import Rows, choose_rows, with_test_split
+from ..data.subsets import Rows, Subset, choose_rows, lacks_test_split, with_test_split
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
 from ..engine.objective import Objective
@@ -26,16 +28,15 @@ from ..engine.step import Step
 from ..hardware.cluster import join_cluster
 from ..hardware.devices import configure_kernels
 from ..nets.building import building, own_seed
-from ..nets.features import freeze
+from ..nets.features import freeze, layers_by_path
 from ..nets.network import Network
 from ..nets.precision import pinned_layers
-from ..storage.fitting import Start, as_narrow_as
-from ..storage.identity import version_1
-from ..storage.identity.record import Identity
+from ..storage.fitting import Start
+from ..storage.identity.code import whole_code
+from ..storage.identity.networks import initializers_digest
+from ..storage.identity.record import Identity, StoredRun, contents_of_paths, settings_of
 from ..storage.model_files import check_fits, copy_network, load_network
-from .evaluation import evaluate_arrays, try_evaluators
-from .identities import identity_of
-from .vetting import Verdict, vet_teacher
+from .evaluation import Evaluation
 
 MAX_BATCH_VALUES = 2**33
 
@@ -45,7 +46,8 @@ class Experiment:
 
     A `dataset` that is already loaded may be passed in. Besides the members shown here, `config` and `settings` are
     public, and so are `identity.digest`, `cluster.replicas`, `cluster.is_chief` and `cluster.together()`. The other
-    members hand out the engine's own objects, which may change.
+    members hand out the engine's own objects, which may change. The engine passes a run that has `begun`, whose rows,
+    splits and cached teachers the experiment then keeps.
     """
 
     _PUBLIC = (
@@ -53,95 +55,72 @@ class Experiment:
         *("schedule", "weight_names", "replace", "validate", "evaluate", "stored_dataset"),
     )
 
-    def __init__(self, config: Mapping[str, Any], dataset: Dataset | None = None) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        dataset: Dataset | None = None,
+        *,
+        begun: StoredRun | None = None,
+        accept_code_change: bool = False,
+    ) -> None:
         self.config: Config = resolve_config(config)
         self.settings = Settings(**self.config)
         self.cluster = join_cluster(self.settings.replicas, self.settings.peer_timeout_seconds)
-        self._dataset = dataset
-        # Whoever sets this weighs the dataset's objections, once it is known whether the run has begun.
-        self.defers_objections = dataset is not None or isinstance(self.config, ConfigOfTrained)
-        self.recorded_micro_batch_size = 0
-        self._under_version_1: dict[Any, Experiment] = {}
-        self.kept_faults: list[str] = []
+        self.given_dataset, self.begun, self.accept_code_change = dataset, begun, accept_code_change
         configure_kernels(self.settings.deterministic)
 
     def replace(self, **changes: Any) -> "Experiment":
         """This experiment, on the same data, with some of the engine's keys changed."""
-        return Experiment(self.config | changes, self.stored_dataset)
+        return self._like(self.config | changes)
 
-    def with_micro_batch_size(self, recorded: int) -> "Experiment":
-        """A copy for a run that has `recorded` its size. It shares the parts that are already built."""
-        bound = copy.copy(self)
-        bound.keep_micro_batch_size(recorded)
-        return bound
-
-    def without_validation_split(self) -> "Experiment":
-        """A copy for a run that began without one. It shares the parts that are already built."""
-        bound = copy.copy(self)
-        bound.validation_split = None
-        vars(bound).pop("identity", None)
-        bound._under_version_1 = {}
-        return bound
-
-    def keep_micro_batch_size(self, recorded: int) -> None:
-        """Takes over the size that a resumed run recorded, and forgets the parts that were built for another."""
-        if recorded != self.recorded_micro_batch_size:
-            self.recorded_micro_batch_size = recorded
-            for part in ("objective", "batches"):
-                vars(self).pop(part, None)
+    def continuing(self, run: StoredRun, kept: Mapping[str, Any]) -> Self:
+        """This experiment as `run` began it, with the options that it has `kept`."""
+        config = resolve_config(self.config, kept)
+        dataset = self.stored_dataset if config["dataset"] == self.config["dataset"] else None
+        return type(self)(config, dataset, begun=run, accept_code_change=self.accept_code_change)
 
     def validate(self) -> None:
         """Builds every part, and so raises an InputError for whatever would stop the run."""
-        _ = self.micro_batch_size, self.objective, self.optimizer, self.schedule, self.batches, self.identity
+        self.refuse_objections()
+        _ = self.batches, self.identity, self.trackers
         if not self.student.parameters:
             raise InputError(
                 "the student has nothing to train: every layer is frozen. Unfreeze some, or change freeze."
             )
-        _ = self.trackers
-        if self.evaluators:
-            try_evaluators(self)
+        self.evaluation.try_evaluators()
 
-    @property
-    def xla(self) -> bool:
-        """`auto` is on for GPUs and off for CPUs, where oneDNN's convolutions are faster than XLA's."""
-        return self.settings.xla == "on" or (self.settings.xla == "auto" and self.cluster.has_gpus)
-
-    @property
-    def micro_batch_size(self) -> int:
-        batch, replicas = self.settings.batch_size, self.cluster.replicas
-        size = self.settings.micro_batch_size or self.recorded_micro_batch_size
-        if not size and batch % replicas:
-            raise InputError(f"batch_size {batch} does not divide among {replicas} replicas. Change either one.")
-        if size and batch % size:
-            raise InputError(f"micro_batch_size {size} does not divide batch_size {batch}. Choose a divisor, or 0.")
-        if size and batch // size % replicas:
-            possible = [count for count in range(1, batch // size + 1) if batch // size % count == 0]
-            raise InputError(
-                f"batch_size {batch} makes {batch // size} micro-batch(es) of micro_batch_size {size}, which do not "
-                f"divide among {replicas} replicas. Set replicas to one of {possible}, or start a run with smaller "
-                "micro-batches."
-            )
-        return size or batch // replicas
+    def refuse_objections(self) -> None:
+        """To the dataset and to `init_from`. A run that has begun has passed these, or began before them."""
+        for objection in (
+            [] if self.begun else filter(None, [*self.dataset.objections, self.start and self.start.objection])
+        ):
+            raise InputError(objection)
 
     @cached_property
     def stored_dataset(self) -> Dataset:
         """The dataset as its plugin gives it, which may be without a test split."""
-        return self._dataset or self._build("dataset", self.settings.dataset)
-
-    @cached_property
-    def dataset(self) -> Dataset:
-        if self.stored_dataset.objections and not self.defers_objections:
-            raise InputError(self.stored_dataset.objections[0])
-        return with_test_split(self.stored_dataset, self.settings.holdout)
-
-    @cached_property
-    def validation_split(self) -> Split | None:
-        """A `holdout` takes its place."""
-        return None if self.settings.holdout else self.dataset.validation
+        return self.given_dataset or self._build("dataset", self.settings.dataset)
 
     @cached_property
     def rows(self) -> Rows:
-        return choose_rows(self.dataset.train, self.settings.holdout, self.settings.train_examples)
+        train = self.stored_dataset.train
+        kept = self.begun.folder.rows(len(train)) if self.begun else None
+        return Rows(*kept) if kept else choose_rows(train, self.settings.holdout, self.settings.train_examples)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        stored = self.stored_dataset
+        return with_test_split(stored, self.rows.held_out) if lacks_test_split(stored) else stored
+
+    @cached_property
+    def validation_split(self) -> Split | None:
+        """A `holdout` takes the place of the dataset's, and a run that began without looking for one has none."""
+        if len(self.rows.held_out):
+            return (
+                self.dataset.test if lacks_test_split(self.dataset) else Subset(self.dataset.train, self.rows.held_out)
+            )
+        is_read = not self.begun or "validation_data" in self.begun.identity.fingerprints
+        return self.dataset.validation if is_read else None
 
     @cached_property
     def plan(self) -> Plan:
@@ -166,14 +145,26 @@ class Experiment:
             mixed=settings.mix is not None,
         )
 
+    @property
+    def micro_batch_size(self) -> int:
+        batch, size, replicas = self.settings.batch_size, self.settings.micro_batch_size, self.cluster.replicas
+        if not size and batch % replicas:
+            raise InputError(f"batch_size {batch} does not divide among {replicas} replicas. Change either one.")
+        if size and batch % size:
+            raise InputError(f"micro_batch_size {size} does not divide batch_size {batch}. Choose a divisor, or 0.")
+        return size or batch // replicas
+
+    @property
+    def xla(self) -> bool:
+        """`auto` is on for GPUs and off for CPUs, where oneDNN's convolutions are faster than XLA's."""
+        return self.settings.xla == "on" or (self.settings.xla == "auto" and self.cluster.has_gpus)
+
     @cached_property
     def start(self) -> Start | None:
         source, new_head = self.settings.init_from, self.settings.new_head
+        if new_head and not source:
+            raise InputError("new_head replaces the classifier of init_from, which is not set. Set both or neither.")
         if not source:
-            if new_head:
-                raise InputError(
-                    "new_head replaces the classifier of init_from, which is not set. Set both or neither."
-                )
             return None
         stored, dataset = load_network(source), self.dataset
         with building(self.settings.seed):
@@ -191,19 +182,17 @@ class Experiment:
         with building(self.settings.seed):
             model = self._build("model", self.settings.model)
             check_fits(model, self.dataset, f"the model {self.settings.model['name']}")
-        if self.initial:
+        if self.start:
             with building(self.settings.seed):
-                model = as_narrow_as(model, self.initial, self.dataset.image_shape)
-            copy_network(self.initial, model, f"init_from {self.settings.init_from}")
+                model = self.start.narrowed(model, self.dataset.image_shape, is_begun=bool(self.begun))
+            copy_network(self.start.model, model, f"init_from {self.settings.init_from}")
         freeze(model, self.settings.freeze)
         try:
             model.to_json()
         except (NotImplementedError, TypeError, ValueError) as error:
             raise InputError(f"the model could not be saved after training. Give it a get_config(). {error}") from None
-        if self.settings.precision != "float32" and (pinned := pinned_layers(model)):
-            log.info(
-                "These layers have their own dtype, and stay in float32: %s.", ", ".join(each.name for each in pinned)
-            )
+        if self.settings.precision != "float32" and (pinned := [layer.name for layer in pinned_layers(model)]):
+            log.info("These layers have their own dtype, and stay in float32: %s.", ", ".join(pinned))
         return Network(model)
 
     @cached_property
@@ -214,48 +203,31 @@ class Experiment:
             )
         if self._asks("teacher", "student") and self._asks("model", "teacher"):
             raise InputError("the teacher is made from the student, and the model from the teacher. Change either one.")
-        return self._build("teacher", self.settings.teacher)
+        teacher = self._build("teacher", self.settings.teacher)
+        if self.settings.teacher and not isinstance(teacher, Teacher):
+            raise InputError(f"the teacher's factory returned a {type(teacher).__name__}. Subclass framework.Teacher.")
+        return teacher
 
     @property
     def training_teacher(self) -> Teacher | None:
-        """A teacher that only an evaluator asks for is no part of the step, nor of the identity."""
-        return self.teacher if self.trains_with_teacher else None
-
-    @property
-    def trains_with_teacher(self) -> bool:
-        return isinstance(self.settings.loss, Unresolved) or teacher_user(self.config, ENGINE_OPTIONS) is not None
-
-    def _asks(self, section: str, need: str) -> bool:
-        keys = walk(self.config, {section: ENGINE_OPTIONS[section]})
-        own = (key.schema for key in keys if isinstance(key.schema, Plugin) and key.schema.kind == section)
-        return any(need in plugin.needs for plugin in own)
+        return self.teacher if teacher_user(self.config, ENGINE_OPTIONS) else None
 
     @cached_property
-    def verdict(self) -> Verdict:
-        return vet_teacher(self)
+    def loss(self) -> Loss:
+        _ = self.student, self.teacher
+        with building(self.settings.seed, own_seed(self.settings.seed, "loss")):
+            return self._build("loss", self.settings.loss)
 
     @cached_property
     def objective(self) -> Objective:
-        data, seed, _ = self.dataset, self.settings.seed, (self.student, self.teacher)
-        with building(seed, own_seed(seed, "loss")) as has_drawn:
-            loss = self._build("loss", self.settings.loss)
-            if has_drawn() and not loss.modules:  # Such a loss has always drawn from the run's own seed.
-                with building(seed), silenced():
-                    loss = self._build("loss", self.settings.loss)
-            return Objective(self.student, loss, self.training_teacher, self.plan, self.micro_batch_size, data)
+        parts = self.student, self.loss, self.training_teacher, self.plan, self.micro_batch_size, self.dataset
+        with building(self.settings.seed, own_seed(self.settings.seed, "the loss's first call")):
+            return Objective(*parts)
 
     @property
     def weight_names(self) -> list[str]:
         """Of the weights that an optimizer gets, in order: the model's, then the loss's under `loss/`."""
         return self.objective.weight_names
-
-    @cached_property
-    def evaluators(self) -> dict[str, Evaluator]:
-        return self._build_each("evaluator", self.settings.evaluators)
-
-    @cached_property
-    def trackers(self) -> dict[str, Tracker]:
-        return self._build_each("tracker", self.settings.trackers)
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -264,66 +236,45 @@ class Experiment:
         return self._build("optimizer", self.settings.optimizer)
 
     @cached_property
-    def pruner(self) -> Pruner | None:
-        return self._build("pruner", self.settings.pruner)
-
-    @cached_property
     def schedule(self) -> Schedule:
         return self._build("schedule", self.settings.schedule)
 
     @cached_property
+    def views(self) -> tuple[Augmentation, Mix | None]:
+        """They are traced on other threads, so they bring their own watch."""
+        augmentation, mix = (self._build(kind, self.config[kind]) for kind in ("augmentation", "mix"))
+        watched = self.reads.watching()
+        return dataclasses.replace(augmentation, apply=watched(augmentation.apply)), mix and watched(mix)
+
+    @cached_property
     def batches(self) -> Batches:
-        settings = self.settings
-        return Batches(
-            self.dataset,
-            self.rows.train,
-            settings.shuffle,
-            self._build("augmentation", settings.augmentation),
-            self._build("mix", settings.mix),
-            self.training_teacher,
-            self.plan,
-            self.micro_batch_size,
-            self.cluster,
-            self.objective.seed_count,
-        )
-
-    @cached_property
-    def inference(self) -> Inference:
-        return Inference(self.dataset, self.settings.eval_batch_size, self.cluster, self.xla)
-
-    @cached_property
-    def identity_without_teacher(self) -> Identity:
-        """For evaluation. Of the plugins' code, it has only the dataset's and the model's."""
-        return identity_of(self, "evaluation")
-
-    @cached_property
-    def identity(self) -> Identity:
-        return identity_of(self, "training")
-
-    def under_version_1(self, copies: Sequence[bytes] = (), parts: tuple[str, ...] = ()) -> "Experiment":
-        """A copy with the identity of that format, for a run with these `copies` of its sources.
-
-        The `parts`, of "student" and "teacher", are built again as they were then, so every worker must make the first
-        call. Its `kept_faults` are those in their networks that are otherwise corrected.
-        """
-        key = tuple(copies), tuple(parts)
-        if key not in self._under_version_1:
-            again = copy.copy(self)
-            derived = (
-                ("start", "initial", "objective", "optimizer", "batches", "verdict", "evaluators") if parts else ()
-            )
-            for name in (*parts, *derived, "identity", "identity_without_teacher"):
-                vars(again).pop(name, None)
-            with version_1.rules(copies) as again.kept_faults, silenced():
-                _ = again.student, again.identity_without_teacher if parts == ("student",) else again.identity
-            self._under_version_1[key] = again
-        return self._under_version_1[key]
+        data = self.dataset, self.rows.train, self.settings.shuffle, *self.views, self.training_teacher
+        return Batches(*data, self.plan, self.micro_batch_size, self.cluster, self.objective.seed_count)
 
     def make_step(self) -> Step:
         """A training step, with its state at the start of the run."""
         configure_kernels(self.settings.deterministic)  # A nested experiment may have set its own since.
         with self.cluster.watching_peers():
             return Step(self.objective, self.optimizer, self.settings, self.cluster, self.xla)
+
+    @cached_property
+    def trackers(self) -> dict[str, Tracker]:
+        return self._build_each("tracker", self.settings.trackers)
+
+    @cached_property
+    def inference(self) -> Inference:
+        return Inference(self.dataset, self.settings.eval_batch_size, self.cluster, self.xla)
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        evaluators = self._build_each("evaluator", self.settings.evaluators)
+        teacher = self.teacher if any("teacher" in find("evaluator", name).needs for name in evaluators) else None
+        if teacher and teacher.follows and not self.counted_config["teacher"]:
+            raise InputError(
+                "the teacher follows the student only while a loss uses it, so an evaluator has nothing to compare "
+                "with. Turn that evaluator off for this loss."
+            )
+        return Evaluation(self.inference, self.student, self.validation_split, evaluators, teacher)
 
     def evaluate(
         self,
@@ -337,7 +288,63 @@ class Experiment:
 
         `teacher` has the weights of a teacher that follows the student, and `others` the loss's classifiers.
         """
-        return evaluate_arrays(self, arrays, ema, teacher, others or {}, is_interim)
+        return self.evaluation.score(arrays, ema, teacher, others or {}, is_interim)
+
+    @cached_property
+    def counted_config(self) -> Config:
+        """Without what plays no part in training: the pruner, and a teacher that only an evaluator asks for."""
+        is_taught = isinstance(self.settings.loss, Unresolved) or teacher_user(self.config, ENGINE_OPTIONS)
+        return self.config | {"pruner": None, "teacher": self.settings.teacher if is_taught else None}
+
+    @cached_property
+    def reads(self) -> Reads:
+        files = [source.file for plugin in plugins_in(self.config) for source in plugin.sources()]
+        return Reads(files, [path for key in walk(self.config, ENGINE_OPTIONS) for path in key.paths])
+
+    @cached_property
+    def data_fingerprints(self) -> dict[str, str]:
+        dataset = self.dataset
+        prints = {"training_data": dataset.train.fingerprint, "test_data": dataset.test.fingerprint}
+        return prints | {"class_names": digest(dataset.class_names), "rows": digest(*map(np.int64, self.rows))}
+
+    @cached_property
+    def identity(self) -> Identity:
+        _ = self.objective, self.optimizer, self.schedule, self.views  # Building them shows what they read.
+        teacher, validation = self.training_teacher, self.validation_split
+        stored = [self.initial] if self.initial else []
+        with contextlib.suppress(InputError):  # A bank has no networks.
+            stored += teacher.keras_models() if teacher else []
+        reads_features = self.loss.student_features or self.loss.teacher_features
+        prints = {
+            "teacher": teacher.fingerprint if teacher else "",
+            "layer_names": digest([list(layers_by_path(each)) for each in stored if reads_features]),
+        }
+        if validation or not self.dataset.validation:
+            prints["validation_data"] = validation.fingerprint if validation and not self.settings.holdout else ""
+        return self._identity(plugins_in(self.counted_config), stored, prints, micro_batch_size=self.micro_batch_size)
+
+    def _identity(
+        self, plugins: list[Plugin], networks: list[keras.Model], fingerprints: dict[str, str], **derived: int
+    ) -> Identity:
+        """With what training and a search have in common."""
+        model, dataset, (settings, at_default) = self.student.model, self.dataset, settings_of(self.counted_config)
+        fingerprints = self.data_fingerprints | fingerprints | contents_of_paths(self.counted_config)
+        fingerprints |= {
+            "init_from": self.start.fingerprint() if self.start else "",
+            "initializers": initializers_digest(self.initial) if self.initial else "",
+            "frozen_layers": digest([path for path, layer in layers_by_path(model).items() if not layer.trainable]),
+        }
+        code, sources = whole_code(plugins, [model, *networks])
+        code["the dataset's statistics"] = digest(dataset.image_shape, dataset.mean, dataset.deviation)
+        reads, cached_runs = dict(self.reads.seen), sorted(self.reads.cached_runs)
+        return Identity(settings | derived, at_default, fingerprints, code, reads, cached_runs, sources=sources)
+
+    def _like(self, config: Config) -> "Experiment":
+        return Experiment(config, self.stored_dataset, begun=self.begun, accept_code_change=self.accept_code_change)
+
+    def _asks(self, section: str, need: str) -> bool:
+        plugins = plugins_in(self.config, {section: ENGINE_OPTIONS[section]})
+        return any(need in plugin.needs for plugin in plugins if plugin.kind == section)
 
     def _build_each(self, kind: str, sections: Config | None) -> dict[str, Any]:
         return {name: self._build(kind, options | {"name": name}) for name, options in (sections or {}).items()}
@@ -357,5 +364,9 @@ class Experiment:
                 with building(own_seed(self.settings.seed, place)) if is_second else contextlib.nullcontext():
                     options[name] = self._build(inner.kind, options[name], place)
             elif option.mark(NestedExperiment):
-                options[name] = Experiment(options[name] | {own: self.config[own] for own in INHERITED}, self.dataset)
-        return plugin.build({need: getattr(self, need) for need in plugin.needs}, options)
+                options[name] = self._like(options[name] | {own: self.config[own] for own in INHERITED})
+        provided = {need: getattr(self, need) for need in plugin.needs}
+        # A dataset's fingerprint covers all that it reads, and a teacher's its files.
+        counts = kind != "dataset" and plugin in plugins_in(self.counted_config)
+        with self.reads.watching(files=not plugin.has_fingerprint) if counts else contextlib.nullcontext():
+            return plugin.build(provided, options)

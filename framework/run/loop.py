@@ -15,20 +15,20 @@ from ..base.files import digest, write_json
 from ..data.batches import Share
 from ..hardware.cluster import on_chief
 from ..nets.network import Network
-from ..storage.checkpoints import Checkpoint, Progress, module_arrays, save_checkpoint
+from ..storage.checkpoints import Checkpoint, Progress, module_arrays
 from ..storage.model_files import save_network
 from ..storage.reporting import Line, Reporter
-from ..storage.run_folder import RunFolder
 from ..storage.tracking import Tracking
 from .experiment import Experiment
 from .input_wait import InputWait
+from .open_run import OpenRun
 
 
 class Loop:
     """Every worker runs one, in lockstep. Only the chief's has a reporter and writes."""
 
-    def __init__(self, experiment: Experiment, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        self._experiment, self._folder = experiment, folder
+    def __init__(self, experiment: Experiment, run: OpenRun, checkpoint: Checkpoint | None) -> None:
+        self._experiment, self._run, self._folder = experiment, run, run.folder
         self._settings, self._plan, self._cluster = experiment.settings, experiment.plan, experiment.cluster
         self._step = experiment.make_step()
         self.progress = checkpoint.progress if checkpoint else Progress()
@@ -64,9 +64,10 @@ class Loop:
             self._tracking.finish(summary)
 
     def finish(self) -> dict[str, Any]:
-        """Writes the model and, last of all, the summary that marks the run as finished."""
+        """Writes the model, and returns the summary."""
         student, state = self._experiment.student, self._checkpoint()
-        summary = {
+        save_network(student, state.evaluated_arrays, self._folder.model_file)
+        return {
             "steps": self.progress.step,
             "final": self.progress.latest,
             "best": self.progress.best,
@@ -74,10 +75,7 @@ class Loop:
             "macs": student.count_macs(self._experiment.dataset.image_shape),
             "train_seconds": self.progress.train_seconds,
             "weights_sha256": digest(*state.groups["model"].values()),
-        } | self._experiment.verdict.summary()
-        save_network(student, state.evaluated_arrays, self._folder.model_file)
-        write_json(self._folder.summary_file, summary)
-        return summary
+        }
 
     def _start_reporting(self) -> None:
         settings = self._experiment.identity.settings
@@ -109,7 +107,7 @@ class Loop:
         if wants_save:
             self._voted_to_save_at = now
         step, wishes = self.progress.step, (bool(stopping.reason()), wants_save)
-        with self._cluster.watching_peers():
+        with self._cluster.watching_peers(), self._experiment.reads.watching():
             earlier, self._votes = self._votes, self._step(shares, step, self._experiment.schedule(step), wishes)
             if self._cluster.size == 1:
                 return bool(stopping.reason()), wants_save
@@ -166,7 +164,7 @@ class Loop:
         self._catch_up()
         groups = self._step.store.to_arrays()
         try:
-            loss, inference = self._experiment.objective.loss, self._experiment.inference
+            loss, inference = self._experiment.loss, self._experiment.inference
             others = {
                 name: inference.classifier(Network(loss.modules[name]), module_arrays(groups, name))
                 for name in loss.classifiers
@@ -207,7 +205,7 @@ class Loop:
             self._reporter.sync()
             checkpoint = self._checkpoint()
             checkpoint.groups["memory"] = self._step.store.memory.to_arrays()
-            save_checkpoint(self._folder.checkpoints, checkpoint, self._settings.keep_checkpoints)
+            self._run.save(checkpoint)
 
         on_chief(write)
         self._saved_step = self.progress.step

@@ -10,6 +10,7 @@ import tensorflow as tf
 from ..base.errors import DivergedError, InputError, suggest
 from ..base.files import Arrays, digest
 from ..base.stopping import heartbeat
+from ..config.reads import unwatched
 from ..contracts import Cut, Group, Pruner
 from ..engine.inference import scores
 from ..engine.trials import Trials
@@ -68,7 +69,7 @@ class Rounds:
 
     def advance(self) -> None:
         self.random = np.random.RandomState([self._experiment.settings.seed, len(self.cuts)])
-        cut = self._shortened(self._pruner.choose(self))
+        cut = self._shortened(self._experiment.reads.watching()(self._pruner.choose)(self))
         for name, value in self.state.items():  # Anything else would come back from a checkpoint as another type.
             if not isinstance(value, np.ndarray) or value.dtype.hasobject:
                 raise InputError(f"the pruner's state['{name}'] is a {type(value).__name__}. Keep arrays of numbers.")
@@ -148,4 +149,6 @@ class Rounds:
         count, experiment = len(self._rows), self._experiment
         for places in np.array_split(np.arange(count), math.ceil(count / self._pruner.batch_size)):
             heartbeat()
-            yield places, experiment.inference.images(experiment.dataset.train, self._rows[places])
+            with unwatched():  # The dataset's fingerprint covers its files.
+                images = experiment.inference.images(experiment.dataset.train, self._rows[places])
+            yield places, images

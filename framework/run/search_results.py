@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.console import log, progress
-from ..base.files import Arrays, atomic, digest, write_json
+from ..base.files import Arrays, atomic, digest
 from ..base.private_apis import all_layers
 from ..contracts import Pruner
 from ..data.subsets import spread
@@ -34,7 +34,7 @@ def write_results(
     original: Arrays,
     seconds: float,
 ) -> dict[str, Any]:
-    """Ends with the summary, which marks the search as finished. `original` has the arrays before the warm-up."""
+    """Returns the summary. `original` has the arrays before the warm-up."""
     last = len(search.cuts)
     interim = spaced_by_loss(search.losses[:last], min(pruner.teachers, last), to_the_worst=False)
     if len(interim) < pruner.teachers:
@@ -51,18 +51,16 @@ def write_results(
     if paths and not folder.bank_file.is_file():
         make_bank(experiment, list(paths.values()), folder.bank_file, scan="off")
     kept = search.kept_after(last)
-    summary = {
+    return {
         "rounds": last,
         "before": _measured(experiment, experiment.student, original) | {"judging_loss": search.losses[0]},
         "after": _measured(experiment, network, network.arrays()) | {"judging_loss": search.losses[-1]},
         "teachers": [{"round": number, "loss": search.losses[number]} for number in interim],
         "channels": {name: {"kept": int(mask.sum()), "whole": len(mask)} for name, mask in kept.items()},
-        "uncut_layers": groups.obstacles,
+        "uncut_layers": groups.uncut_layers,
         "search_seconds": seconds,
         "weights_sha256": digest(*network.arrays().values()),
     }
-    write_json(folder.summary_file, summary)
-    return summary
 
 
 def _estimate_statistics(experiment: Experiment, network: Network, batch_size: int) -> None:
@@ -90,5 +88,5 @@ def _estimate_statistics(experiment: Experiment, network: Network, batch_size: i
 
 def _measured(experiment: Experiment, network: Network, arrays: Arrays) -> dict[str, Any]:
     test, inference = experiment.dataset.test, experiment.inference
-    metrics = inference.evaluate(inference.classifier(network, arrays), test, np.arange(len(test)))
+    metrics = inference.evaluate(inference.classifier(network, arrays), test)
     return {"macs": network.count_macs(experiment.dataset.image_shape), "parameters": network.parameters} | metrics

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -41,7 +41,7 @@ def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, c
     losses = {}
     for path in paths:
         with experiment.cluster.together():
-            classifier = load_source(experiment, path, classes).classifier
+            classifier = load_source(experiment.inference, path, classes).classifier
         losses[path] = experiment.inference.evaluate(classifier, experiment.dataset.train, rows)["loss"]
     remaining = [path for path in paths if math.isfinite(losses[path])]
     if len(remaining) < count:
@@ -77,17 +77,19 @@ def make_bank(
     if not paths:
         raise InputError("a bank needs a teacher, and none was given. List networks or functions.")
     classifiers, digests, titles, objections = zip(
-        *(load_source(experiment, each, classes) for each in paths), strict=True
+        *(load_source(experiment.inference, each, classes) for each in paths), strict=True
     )
     if scan != "off":
         verdict = vet(
-            experiment,
+            experiment.inference,
+            experiment.rows.train,
             lambda images, _: np.stack([classify(tf.constant(images), 0) for classify in classifiers], -1),
             Vetting(titles, must_be_good=1, sees_images=True, objections=list(filter(None, objections))),
         )
         if scan == "refuse":
             verdict.refuse_if_wrong("--noscan")
-        verdict.warn_if_wrong()
+        for objection in verdict.objections:
+            log.warning("%s", objection)
     split = experiment.dataset.train
     shape = (len(split), experiment.dataset.classes, len(paths))
     header, row_bytes = npy_header(shape, dtype), shape[1] * shape[2] * np.dtype(dtype).itemsize
@@ -111,7 +113,8 @@ def make_bank(
                             advance(len(batch))
                     file.flush()
                     os.fsync(file.fileno())
-            file.write(trailer(experiment.dataset, _sha256_from(file, len(header)), list(digests)))
+            file.seek(len(header))
+            file.write(trailer(experiment.dataset, hashlib.file_digest(file, "sha256").hexdigest(), list(digests)))
         sync(partial)
         partial.replace(output)
 
@@ -121,13 +124,3 @@ def _checked(logits: np.ndarray, dtype: str, titles: Sequence[str]) -> np.ndarra
     if not fits.all():
         raise InputError(f"{titles[fits.argmin()]} gives logits that are not finite in {dtype}. Leave it out.")
     return logits.astype(dtype)
-
-
-def _sha256_from(file: BinaryIO, offset: int) -> str:
-    hasher = hashlib.sha256()
-    file.seek(offset)
-    with progress("summing the bank", os.fstat(file.fileno()).st_size - offset, "B") as advance:
-        while piece := file.read(PIECE_BYTES):
-            hasher.update(piece)
-            advance(len(piece))
-    return hasher.hexdigest()

@@ -1,9 +1,7 @@
 """Scoring teachers on a sample of the training images, so that a wrong one is refused before it teaches."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -13,13 +11,11 @@ from ..base.errors import InputError
 from ..contracts import Dataset, Teacher, Vetting
 from ..data.guesses import Guesses
 from ..data.subsets import spread
-
-if TYPE_CHECKING:
-    from .experiment import Experiment
+from ..engine.inference import Inference
 
 EXAMPLES, IMAGES_AT_ONCE = 512, 64
 # A teacher below this accuracy is also shown this many of the images in other forms.
-DOUBTFUL, PROBE_EXAMPLES = 0.8, 96
+LOW_ACCURACY, PROBE_EXAMPLES = 0.8, 96
 MAX_LISTED_CLASSES = 200
 
 # From images and their rows of the training split to logits [examples, classes, teachers].
@@ -31,90 +27,63 @@ class Verdict:
     """Each teacher's accuracy, and what speaks against using them."""
 
     accuracies: list[float]
-    faults: list[str]
+    objections: list[str]
 
     def refuse_if_wrong(self, switch: str) -> None:
-        if self.faults:
-            raise InputError(f"{self.faults[0]} If the teacher is meant to be so, turn this check off with {switch}.")
-
-    def summary(self) -> dict[str, list[float]]:
-        return {"teacher_accuracy": self.accuracies} if self.accuracies else {}
-
-    def warn_if_wrong(self) -> None:
-        for fault in self.faults:
-            log.warning("%s", fault)
+        if self.objections:
+            raise InputError(
+                f"{self.objections[0]} If the teacher is meant to be so, turn this check off with {switch}."
+            )
 
 
-def refuse_wrong_start(experiment: "Experiment") -> None:
-    """For a run that has not begun: refuses a wrong init_from or a wrong teacher, unless only evaluators use it."""
-    if experiment.start and experiment.start.objection:
-        raise InputError(experiment.start.objection)
-    if (vetting := _vetting_of(experiment.training_teacher)) and not vetting.trusted:
-        experiment.verdict.refuse_if_wrong("teacher.scan=false")
-
-
-def _vetting_of(teacher: Teacher | None) -> Vetting | None:
-    return getattr(teacher, "vetting", None)
-
-
-def vet_teacher(experiment: "Experiment") -> Verdict:
-    if (teacher := experiment.teacher) is None or (vetting := _vetting_of(teacher)) is None:
+def vet_teacher(inference: Inference, rows: np.ndarray, teacher: Teacher | None, is_begun: bool) -> Verdict:
+    if teacher is None or teacher.vetting is None:
         return Verdict([], [])
     weights = [tf.constant(array) for array in teacher.weights]
 
-    def logits(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(rows))
+    def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
         return teacher.predict(weights, views, stored, ()).logits.numpy()[:, 0]
 
-    return vet(experiment, logits, vetting)
+    return vet(inference, rows, logits, teacher.vetting, is_begun)
 
 
-def vet(experiment: "Experiment", logits_of: Logits, vetting: Vetting) -> Verdict:
-    dataset, rows = experiment.dataset, np.sort(spread(experiment.rows.train, EXAMPLES))
-    with progress("scoring the teacher", len(rows), "images") as advance:
-        logits = _on_rows(experiment, logits_of, rows, advance)
+def vet(inference: Inference, rows: np.ndarray, logits_of: Logits, vetting: Vetting, is_begun: bool = False) -> Verdict:
+    """On a sample of these `rows`. A run that `is_begun` is stopped only by a teacher's classes in another order."""
+    dataset, rows = inference.dataset, np.sort(spread(rows, EXAMPLES))
+    logits = _on_rows(inference, logits_of, rows, "scoring the teacher")
     guesses = [Guesses(top, dataset.train.labels[rows], dataset.classes) for top in logits.argmax(1).T]
     for title, own in zip(vetting.titles, guesses, strict=True):
         log.info("On %d training images, %s scores %.1f%%.", len(rows), title, 100 * own.accuracy)
 
-    faults = list(vetting.objections)
+    objections = [] if is_begun else list(vetting.objections)
     other_forms: dict[str, np.ndarray] | None = None
     for number, (title, own) in enumerate([] if vetting.trusted else zip(vetting.titles, guesses, strict=True)):
-        fault = _wrong_values(logits[..., number]) or _wrong_order(own, dataset)
-        if not fault and vetting.sees_images and own.accuracy < DOUBTFUL:
-            other_forms = other_forms or _guesses_on_other_forms(experiment, logits_of, rows)
-            fault = _wrong_pixels(own, rows, {form: top[:, number] for form, top in other_forms.items()})
-        if not fault and own.is_near_chance:
-            if number >= vetting.must_be_good:
+        cause = (not is_begun and _wrong_values(logits[..., number])) or _wrong_order(own, dataset)
+        if not cause and not is_begun and vetting.sees_images and own.accuracy < LOW_ACCURACY:
+            other_forms = other_forms or _guesses_on_other_forms(inference, logits_of, rows)
+            cause = _wrong_pixels(own, rows, {form: top[:, number] for form, top in other_forms.items()})
+        if not cause and own.is_near_chance:
+            if is_begun or number >= vetting.must_be_good:
                 log.warning("At %.1f%%, %s is near chance.", 100 * own.accuracy, title)
                 continue
-            fault = (
+            cause = (
                 f"where chance is {own.chance:.1%}. The likely cause is its normalisation: it gets RGB pixels from 0 "
                 "to 255, and must normalise them itself. Otherwise its classes are others or in another order, "
                 "or it was hardly trained."
             )
-        if fault:
-            faults.append(f"{title} scores {own.accuracy:.1%} on {len(rows)} training images, {fault}")
-    return Verdict([own.accuracy for own in guesses], faults)
+        if cause:
+            objections.append(f"{title} scores {own.accuracy:.1%} on {len(rows)} training images, {cause}")
+    return Verdict([own.accuracy for own in guesses], objections)
 
 
-def _on_rows(
-    experiment: "Experiment", function: Logits, rows: np.ndarray, advance: Callable[[int], None]
-) -> np.ndarray:
+def _on_rows(inference: Inference, function: Logits, rows: np.ndarray, title: str) -> np.ndarray:
     results = []
-    for batch, images in images_of(experiment, rows):
-        results.append(function(images, batch))
-        advance(len(batch))
+    with progress(title, len(rows), "images") as advance:
+        for batch in np.split(rows, range(IMAGES_AT_ONCE, len(rows), IMAGES_AT_ONCE)):
+            results.append(function(inference.images(inference.dataset.train, batch).numpy(), batch))
+            advance(len(batch))
     return np.concatenate(results)
-
-
-def images_of(experiment: "Experiment", rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The images as evaluation sees them, which are the logits of a classifier that changes nothing."""
-    batches = experiment.inference.logits([lambda images, _: images.numpy()], experiment.dataset.train, rows)
-    with contextlib.closing(batches):
-        for batch, images in batches:
-            for start in range(0, len(batch), IMAGES_AT_ONCE):
-                yield batch[start : start + IMAGES_AT_ONCE], images[start : start + IMAGES_AT_ONCE, ..., 0]
 
 
 def _wrong_values(logits: np.ndarray) -> str | None:
@@ -149,8 +118,8 @@ def _probe_places(rows: np.ndarray) -> np.ndarray:
     return np.sort(spread(np.arange(len(rows)), PROBE_EXAMPLES))
 
 
-def _guesses_on_other_forms(experiment: "Experiment", logits_of: Logits, rows: np.ndarray) -> dict[str, np.ndarray]:
-    mean, deviation = np.array(experiment.dataset.mean), np.array(experiment.dataset.deviation)
+def _guesses_on_other_forms(inference: Inference, logits_of: Logits, rows: np.ndarray) -> dict[str, np.ndarray]:
+    mean, deviation = np.array(inference.dataset.mean), np.array(inference.dataset.deviation)
     forms: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "divided by 255": lambda pixels: pixels / 255,
         "scaled to -1 to 1": lambda pixels: pixels / 127.5 - 1,
@@ -162,9 +131,8 @@ def _guesses_on_other_forms(experiment: "Experiment", logits_of: Logits, rows: n
     def tops(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
         return np.stack([logits_of(form(images).astype(np.float32), batch).argmax(1) for form in forms.values()], 1)
 
-    rows = rows[_probe_places(rows)]
-    with progress("trying other normalisations", len(rows), "images") as advance:
-        return dict(zip(forms, _on_rows(experiment, tops, rows, advance).swapaxes(0, 1), strict=True))
+    found = _on_rows(inference, tops, rows[_probe_places(rows)], "trying other normalisations")
+    return dict(zip(forms, found.swapaxes(0, 1), strict=True))
 
 
 def _wrong_pixels(guesses: Guesses, rows: np.ndarray, other_forms: dict[str, np.ndarray]) -> str | None:

@@ -8,10 +8,19 @@ from typing import Any
 
 import keras
 
+from ..base.private_apis import all_layers
 from ..config.registry import all_plugins
-from ..config.sources import Namespace, home_of, source_of, user_modules
-from ..config.syntax import copy_that_says
-from .identity.values import Reading, inner_code, is_librarys
+from ..config.sources import Namespace, home_of, source_of, syntax_digest, user_modules
+from ..nets.precision import mark_as_loaded
+from .identity.values import bytecode, inner_code, is_librarys
+
+
+def build_stored(config: dict[str, Any], copies: Sequence[bytes] = ()) -> keras.Model:
+    model = keras.saving.deserialize_keras_object(
+        *with_users_objects(config | {"compile_config": None}, copies), safe_mode=True
+    )
+    mark_as_loaded([model, *all_layers(model)])
+    return model
 
 
 def with_users_objects(config: Any, copies: Sequence[bytes]) -> tuple[Any, dict[str, Any]]:
@@ -49,13 +58,13 @@ def _named(node: dict[str, Any], copies: Sequence[bytes]) -> Any:
 
 
 def _as_copied(definitions: list[Any], copies: Sequence[bytes]) -> list[Any]:
-    homes = ((value, source_of(home_of(value)[0]), home_of(value)[1]) for value in definitions)
-    return [value for value, source, name in homes if source and copy_that_says(source.text, name, copies)]
+    homes, known = ((value, source_of(home_of(value))) for value in definitions), set(map(syntax_digest, copies))
+    return [value for value, source in homes if source and syntax_digest(source.text) in known]
 
 
 def _only(definitions: list[Any]) -> Any:
     """One file may have been run under two names."""
-    files = {home_of(value)[0].get("__file__") for value in definitions}
+    files = {home_of(value).get("__file__") for value in definitions}
     return definitions[-1] if len(files) == 1 else None
 
 
@@ -70,7 +79,7 @@ def _lambda(stored: dict[str, Any], copies: Sequence[bytes]) -> FunctionType | N
     same = [
         FunctionType(code, namespace, closure=tuple(CellType() for _ in code.co_freevars))  # type: ignore[arg-type]
         for code, namespace in own
-        if Reading(code).digest == Reading(wanted).digest
+        if bytecode(code) == bytecode(wanted)
     ]
     # The same bytecode is another function among another file's globals.
     in_place = [each for each in same if each.__code__.co_filename == wanted.co_filename]
@@ -89,10 +98,10 @@ def _lambdas_in(definition: Any) -> Iterator[CodeType]:
 
 def _definitions() -> Iterator[tuple[Namespace, Any]]:
     """The top-level functions and classes of the user's modules, and of any module or notebook that has a plugin."""
-    homes = [plugin.home[0] for plugin in all_plugins()]
+    homes = [plugin.home for plugin in all_plugins()]
     for namespace in {id(each): each for each in [*user_modules(), *homes]}.values():
         for value in list(namespace.values()):
             if isinstance(value, FunctionType | type):
-                home = home_of(value)[0]
+                home = home_of(value)
                 if home is namespace or not is_librarys(value):
                     yield home, value

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from ..base.console import log
 from ..base.errors import InputError
-from .identity import version_1
 from .rebuilding import without_layer
 
 
@@ -19,7 +18,6 @@ def giving_logits(model: keras.Model, title: object) -> keras.Model:
     activation = getattr(last, "activation", None)
     # In a subclass the layer that was made last need not run last, and there a sigmoid is likely to be a gate.
     is_sigmoid = activation is keras.activations.sigmoid and hasattr(model, "inputs")
-    is_sigmoid = is_sigmoid and not version_1.keeps(f"the final sigmoid of {title}")
     if activation is keras.activations.softmax or is_sigmoid:
         log.info("%s ends in a %s, which is left out to get its logits.", title, "sigmoid" if is_sigmoid else "softmax")
         last.activation = keras.activations.linear

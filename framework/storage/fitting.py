@@ -17,7 +17,6 @@ from ..nets.class_names import check_count, conflict, listed, match_by_name
 from ..nets.groups import Groups
 from ..nets.network import Forward, Network
 from ..nets.resizing import input_shape, resizer
-from .identity import version_1
 from .identity.networks import network_digest
 from .model_files import count_outputs, load_network
 from .rebuilding import at_size, cut_mark, with_channels, with_classifier
@@ -42,9 +41,6 @@ class ClassMatch:
         self.is_possible = places is not None or count == dataset.classes
         self.objection = conflict(names, dataset.class_names) if places is None else None
         self.places = None if places == list(range(count)) else places
-        is_reordered = self.places and not classes and count == dataset.classes
-        if is_reordered and version_1.keeps(f"the order of the classes in {title}"):
-            self.places = None
         if self.places and not classes:
             log.info("%d of the %d classes of %s are matched by name.", dataset.classes, count, title)
 
@@ -153,12 +149,21 @@ class Start:
         own = network_digest(self._stored)
         return digest(own, self._places) if self._places else own
 
+    def narrowed(self, model: keras.Model, image_shape: Sequence[int], is_begun: bool) -> keras.Model:
+        """`model` with this network's widths, if it was cut from one of the model's very shapes.
 
-def as_narrow_as(model: keras.Model, initial: keras.Model, image_shape: Sequence[int]) -> keras.Model:
-    """`model` with the widths of `initial`, if a search cut that from a network of the model's very shapes."""
-    if not initial.name.endswith(cut_mark(model)) or not graph_of(model):
-        return model
-    groups, stored = Groups(model, image_shape), initial.weights
-    widths = {name: stored[groups.place_of(mixing_kernel(each[0]))].shape[-1] for name, each in groups.makers.items()}
-    log.info("init_from is pruned, and the model takes its widths.")
-    return with_channels(groups, {name: np.arange(each.channels) < widths[name] for name, each in groups.all.items()})
+        Any narrower network would make a sweep over widths train one network again and again. A run that `is_begun`
+        has passed that check.
+        """
+        whole, stored, fitted = ([v.shape for v in each.weights] for each in (model, self._stored, self.model))
+        if whole == fitted or len(whole) != len(fitted) or not graph_of(model):
+            return model
+        # The mark is of the shapes with the stored network's own classifier.
+        shapes = [(*w[:-1], s[-1]) if s != f else w for w, s, f in zip(whole, stored, fitted, strict=True)]
+        if not is_begun and not self.model.name.endswith(cut_mark(shapes)):
+            return model
+        groups = Groups(model, image_shape)
+        widths = {name: fitted[groups.place_of(mixing_kernel(each[0]))][-1] for name, each in groups.makers.items()}
+        log.info("init_from is pruned, and the model takes its widths.")
+        kept = {name: np.arange(group.channels) < widths[name] for name, group in groups.all.items()}
+        return with_channels(groups, kept)

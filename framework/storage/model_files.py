@@ -12,16 +12,15 @@ import numpy as np
 from ..base.console import log
 from ..base.errors import InputError, suggest
 from ..base.files import Arrays, atomic, read_json
-from ..base.private_apis import all_layers
+from ..base.private_apis import all_layers, fresh_names
 from ..config.discovery import load_plugins
 from ..config.options import scheme_of
 from ..config.registry import plugins_of
 from ..contracts import Dataset
-from ..nets.layout import Layout
 from ..nets.network import Network, after_assigning
 from ..nets.precision import mark_as_loaded
 from .checkpoints import Checkpoint, checkpoint_path, module_arrays, read_checkpoint, read_latest
-from .custom_objects import with_users_objects
+from .custom_objects import build_stored, with_users_objects
 from .final_activations import giving_logits
 from .provenance import read_copies
 from .run_folder import RunFolder
@@ -31,6 +30,7 @@ MAX_CONFIG_BYTES = 1 << 27
 Which = Literal["final", "last", "best", "ema"]
 
 
+@fresh_names()
 def load_network(
     path: str | Path, which: Which = "final", classifier: str = "", options: Mapping[str, Any] | None = None
 ) -> keras.Model:
@@ -109,10 +109,12 @@ def save_network(network: Network, arrays: Arrays, path: Path) -> None:
 
 def _from_keras_file(path: Path) -> keras.Model:
     try:
-        copies = [*read_copies(path.parent), *read_copies(path.parent.parent)]  # Of a run, or of its snapshots.
-        config, objects = with_users_objects(_stored_config(path), copies)
-        if objects:
-            model = _build(config, objects)
+        config, copies = {}, [*read_copies(path.parent), *read_copies(path.parent.parent)]  # Of a run or its snapshots.
+        if path.suffix == ".keras":  # The older format has another schema, which only Keras reads.
+            with zipfile.ZipFile(path) as archive, archive.open("config.json") as file:
+                config = json.loads(file.read(MAX_CONFIG_BYTES))
+        if with_users_objects(config, copies)[1]:
+            model = build_stored(config, copies)
             model.load_weights(path)
         else:
             model = keras.saving.load_model(path, compile=False, safe_mode=True)
@@ -121,17 +123,6 @@ def _from_keras_file(path: Path) -> keras.Model:
         raise InputError(f"{path} cannot be loaded: {_cause(error)}{older}") from None
     # Whatever a run's model ends in, its outputs were trained as the logits.
     return model if _run_of(path) else giving_logits(model, path)
-
-
-def _stored_config(path: Path) -> dict[str, Any]:
-    if path.suffix != ".keras":  # The older format has another schema, which only Keras reads.
-        return {}
-    with zipfile.ZipFile(path) as archive, archive.open("config.json") as file:
-        return json.loads(file.read(MAX_CONFIG_BYTES))
-
-
-def _build(config: dict[str, Any], objects: dict[str, Any]) -> keras.Model:
-    return keras.saving.deserialize_keras_object(config | {"compile_config": None}, objects, safe_mode=True)
 
 
 def _cause(error: Exception) -> str:
@@ -143,7 +134,7 @@ def _cause(error: Exception) -> str:
     if "No model config found" in str(error):
         return "it holds weights without a network. Load them into their model, and write model.save('NAME.keras')."
     cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    return f"{cause}. If it is truncated, give a whole file. List the modules of any custom layers in plugins."
+    return f"{cause}. If it is truncated, give a whole file. List the files of any custom layers in plugins."
 
 
 def _from_run(folder: RunFolder, which: Which, classifier: str) -> keras.Model:
@@ -162,6 +153,7 @@ def _from_run(folder: RunFolder, which: Which, classifier: str) -> keras.Model:
     return network_of(folder, checkpoint, which, classifier)
 
 
+@fresh_names()
 def network_of(folder: RunFolder, checkpoint: Checkpoint, which: Which, classifier: str = "") -> keras.Model:
     if folder.is_search:
         raise InputError(
@@ -178,15 +170,13 @@ def network_of(folder: RunFolder, checkpoint: Checkpoint, which: Which, classifi
         )
     try:
         config = json.loads(folder.architecture_of(classifier).read_bytes())
-        network = Network(_build(*with_users_objects(config, read_copies(folder.path))))
+        network = Network(build_stored(config, read_copies(folder.path)))
     except Exception as error:  # As for a .keras file.
         raise InputError(f"cannot build the model of {folder.architecture_file}: {_cause(error)}") from None
     stored = checkpoint.groups["model"] if which == "last" else checkpoint.evaluated_arrays
     stored = module_arrays(checkpoint.groups, classifier) if classifier else stored
     # By position: Keras does not give a nested model's variables the same names again.
-    arrays = dict(zip(network.arrays(), stored.values(), strict=True))
-    Layout(network.arrays()).pack_arrays(arrays)
-    network.assign(arrays)
+    network.assign(dict(zip(network.arrays(), stored.values(), strict=True)))
     return network.model
 
 

@@ -1,22 +1,22 @@
 """What is needed to reproduce a run besides its config: the command, the versions and the code."""
 
+import functools
 import importlib.metadata
 import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base.files import atomic, write_json
-from ..config.imports import INSTALL_ROOT
+from ..config.sources import INSTALL_ROOT, Source
 
 
-def record_provenance(folder: Path, sources: Mapping[Path, bytes], processor: Mapping[str, Any]) -> None:
-    """Fills the new run's folder with provenance.json, git.diff and source/."""
+def record_provenance(folder: Path, processor: Mapping[str, Any]) -> None:
+    """Fills the new run's folder with provenance.json and git.diff."""
     checkout = _git(Path.cwd(), "rev-parse", "--show-toplevel")
-    packages = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
     provenance = {
         "command": shlex.join(sys.orig_argv),
         "directory": str(Path.cwd()),
@@ -25,19 +25,20 @@ def record_provenance(folder: Path, sources: Mapping[Path, bytes], processor: Ma
         "processor": processor,
         "git_commit": _git(Path.cwd(), "rev-parse", "HEAD"),
         "framework_git_commit": _git(INSTALL_ROOT, "rev-parse", "HEAD") if (INSTALL_ROOT / ".git").exists() else None,
-        "packages": dict(sorted(packages.items())),
+        "packages": _packages(),
     }
     write_json(folder / "provenance.json", provenance)
     if checkout:
         diff = _git(Path.cwd(), "diff", "--no-ext-diff", "--no-color", "HEAD", strip=False) or ""
         _write(folder / "git.diff", diff.encode(errors="surrogateescape"))
-    copy_sources(folder, sources)
 
 
-def copy_sources(folder: Path, sources: Mapping[Path, bytes]) -> None:
-    """Adds to source/, and replaces nothing there."""
-    copied = read_copies(folder)
-    sources = {file: text for file, text in sources.items() if text not in copied}
+def copy_sources(folder: Path, used: Iterable[Source]) -> None:
+    """Adds to source/, and replaces nothing there. Shipped files are left out where the commit has them."""
+    tracked, edited = (set((_git(INSTALL_ROOT, "ls-files", each) or "").splitlines()) for each in ("-c", "-m"))
+    committed, copied = {INSTALL_ROOT / name for name in tracked - edited}, read_copies(folder)
+    own = (each for each in used if each.text not in copied and not (each.is_shipped and each.file in committed))
+    sources = {each.file: each.text for each in own}
     names = [file.name for file in [*sources, *(folder / "source").glob("*")]]
     for number, (file, text) in enumerate(sources.items(), len(copied)):
         _write(folder / "source" / (file.name if names.count(file.name) == 1 else f"{number}-{file.name}"), text)
@@ -46,6 +47,12 @@ def copy_sources(folder: Path, sources: Mapping[Path, bytes]) -> None:
 def read_copies(folder: Path) -> list[bytes]:
     files = sorted((folder / "source").glob("*")) if (folder / "identity.json").is_file() else []
     return [file.read_bytes() for file in files if file.is_file()]
+
+
+@functools.cache
+def _packages() -> dict[str, str]:
+    described = (package.metadata for package in importlib.metadata.distributions())
+    return dict(sorted((each["Name"], each["Version"]) for each in described if "Name" in each))
 
 
 def _write(path: Path, data: bytes) -> None:

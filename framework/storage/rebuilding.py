@@ -9,12 +9,10 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..base.files import digest
-from ..base.private_apis import all_layers
 from ..nets.groups import Groups, Kept
 from ..nets.network import after_assigning
-from ..nets.precision import mark_as_loaded
 from ..nets.resizing import Shape
-from .custom_objects import with_users_objects
+from .custom_objects import build_stored
 
 Config = dict[str, Any]
 CUT_FROM = "_cut_from_"
@@ -33,16 +31,8 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
                 # A nested model may start behind other layers, at a size that follows from the new one.
                 layer["config"]["batch_shape"] = [None, *shape] if declared[1:] == old else [None] * 3 + declared[3:]
 
-    try:
-        rebuilt = _rebuilt(model, edit)
-        rebuilt.set_weights(model.get_weights())
-    except Exception as error:  # Any layer may object, in its own way.
-        raise InputError(
-            f"{title} was made for images of shape {tuple(old)}, and its layers do not allow the dataset's {shape} "
-            f"({str(error).strip().splitlines()[0][:200]}). {remedy}."
-        ) from None
-    after_assigning(rebuilt)
-    return rebuilt
+    refusal = f"{title} was made for images of shape {tuple(old)}, and its layers do not allow the dataset's {shape}"
+    return _rebuilt(model, edit, lambda place, array: array, refusal, remedy)
 
 
 def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence[int] | None = None) -> keras.Model:
@@ -59,20 +49,13 @@ def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence
         own["units" if "units" in own else "filters"] = classes
         own["trainable"] = own["trainable"] or kept is None
 
-    try:
-        rebuilt, replaced = _rebuilt(model, edit), {id(variable) for variable in head.weights}
-        for stored, variable in zip(model.weights, rebuilt.weights, strict=True):
-            if id(stored) not in replaced:
-                variable.assign(stored)
-            elif kept is not None:
-                variable.assign(np.take(stored.numpy(), kept, -1))
-    except Exception as error:
-        raise InputError(
-            f"the classifier of {title} cannot be changed ({str(error).strip().splitlines()[0][:200]}). "
-            "Give a Functional or Sequential network that ends in a Dense layer."
-        ) from None
-    after_assigning(rebuilt)
-    return rebuilt
+    def weights(place: int, array: np.ndarray) -> np.ndarray | None:
+        if all(model.weights[place] is not each for each in head.weights):
+            return array
+        return None if kept is None else np.take(array, kept, -1)
+
+    remedy = "Give a Functional or Sequential network that ends in a Dense layer"
+    return _rebuilt(model, edit, weights, f"the classifier of {title} cannot be changed", remedy)
 
 
 def with_channels(groups: Groups, kept: Kept, rescale: bool = False) -> keras.Model:
@@ -90,27 +73,16 @@ def with_channels(groups: Groups, kept: Kept, rescale: bool = False) -> keras.Mo
                 del own[name]  # It has the old width, and the weights are given.
             if id(layer) in groups.graph.given_to:
                 edit(entry, layer)
+        if parent is model and CUT_FROM not in model.name:
+            config["config"]["name"] += cut_mark([variable.shape for variable in model.weights])
 
-    def edit_and_mark(config: Config) -> None:
-        edit(config)
-        if CUT_FROM not in model.name:
-            config["config"]["name"] += cut_mark(model)
-
-    try:
-        rebuilt = _rebuilt(model, edit_and_mark)
-        rebuilt.set_weights([groups.cut(*each, kept, rescale) for each in enumerate(model.get_weights())])
-    except Exception as error:  # Any layer may object, in its own way.
-        raise InputError(
-            f"{model.name} cannot be built with fewer channels ({str(error).strip().splitlines()[0][:200]}). "
-            "Give a network whose layers can be made again from their configs."
-        ) from None
-    after_assigning(rebuilt)
-    return rebuilt
+    refusal = f"{model.name} cannot be built with fewer channels"
+    return _rebuilt(model, edit, lambda place, array: groups.cut(place, array, kept, rescale), refusal)
 
 
-def cut_mark(whole: keras.Model) -> str:
-    """Ends the name of every network that is cut from one of these shapes, which a narrower family member is not."""
-    return CUT_FROM + digest([tuple(variable.shape) for variable in whole.weights])[:8]
+def cut_mark(whole_shapes: Sequence[Sequence[int]]) -> str:
+    """Ends the name of a network that is cut from one whose weights have these shapes."""
+    return CUT_FROM + digest([tuple(shape) for shape in whole_shapes])[:8]
 
 
 def _holds_an_array(initializer: Any) -> bool:
@@ -127,23 +99,33 @@ def without_layer(model: keras.Model, layer: keras.Layer) -> keras.Model:
         for node in own.get("inbound_nodes", ()):
             node["kwargs"] = {}
 
-    rebuilt = _rebuilt(model, edit)
-    rebuilt.set_weights(model.get_weights())
+    return _rebuilt(model, edit, lambda place, array: array, f"{model.name} cannot be built without {layer.name}")
+
+
+def _rebuilt(
+    model: keras.Model,
+    edit: Callable[[Config], None],
+    weights: Callable[[int, np.ndarray], np.ndarray | None],
+    refusal: str,
+    remedy: str = "Give a network whose layers can be made again from their configs",
+) -> keras.Model:
+    """`weights` turns each stored array into the new one, or gives None to leave that as it starts."""
+    try:
+        config = json.loads(model.to_json())
+        edit(config)
+        for layer in [config, *_layer_configs(config)]:
+            # These hold the old shapes. A layer is built when it is wired, but a Sequential has to be told.
+            layer.pop("build_config", None)
+            first = layer["config"]["layers"][0]["config"] if layer["class_name"] == "Sequential" else {}
+            if first.get("batch_shape"):
+                layer["build_config"] = {"input_shape": first["batch_shape"]}
+        rebuilt = build_stored(config)
+        for place, (stored, variable) in enumerate(zip(model.get_weights(), rebuilt.weights, strict=True)):
+            if (array := weights(place, stored)) is not None:
+                variable.assign(array)
+    except Exception as error:  # Any layer may object, in its own way.
+        raise InputError(f"{refusal} ({str(error).strip().splitlines()[0][:200]}). {remedy}.") from None
     after_assigning(rebuilt)
-    return rebuilt
-
-
-def _rebuilt(model: keras.Model, edit: Callable[[Config], None]) -> keras.Model:
-    config = json.loads(model.to_json())
-    edit(config)
-    config.pop("compile_config", None)
-    for layer in [config, *_layer_configs(config)]:
-        # These hold the old shapes. A layer is built when it is wired, but a Sequential has to be told.
-        layer.pop("build_config", None)
-        if layer["class_name"] == "Sequential" and (shape := layer["config"]["layers"][0]["config"].get("batch_shape")):
-            layer["build_config"] = {"input_shape": shape}
-    rebuilt = keras.saving.deserialize_keras_object(*with_users_objects(config, ()))
-    mark_as_loaded([rebuilt, *all_layers(rebuilt)])
     return rebuilt
 
 

@@ -8,12 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from ..base import migrate
 from ..base.errors import InputError
 from ..base.files import read_json
 from ..base.locks import is_locked
-from ..base.versions import CONFIG, IDENTITY, SUMMARY
+from ..base.versions import SUMMARY
 
 Status = Literal["new", "running", "stopped", "diverged", "finished"]
+
+
+@dataclass(frozen=True)
+class _Within:
+    """A path within the folder."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.name if folder else Path(self.name)
 
 
 @dataclass(frozen=True)
@@ -22,45 +35,20 @@ class RunFolder:
 
     path: Path
 
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def identity_file(self) -> Path:
-        return self.path / "identity.json"
-
-    @property
-    def architecture_file(self) -> Path:
-        return self.path / "architecture.json"
-
-    @property
-    def classes_file(self) -> Path:
-        return self.path / "classes.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def divergence_file(self) -> Path:
-        return self.path / "diverged.json"
-
-    @property
-    def model_file(self) -> Path:
-        return self.path / "model.keras"
-
-    @property
-    def search_file(self) -> Path:
-        return self.path / "search.jsonl"
-
-    @property
-    def bank_file(self) -> Path:
-        return self.path / "bank.npy"
+    config_file = _Within("config.json")
+    identity_file = _Within("identity.json")
+    architecture_file = _Within("architecture.json")
+    classes_file = _Within("classes.json")
+    rows_file = _Within("rows.npz")
+    metrics_file = _Within("metrics.jsonl")
+    summary_file = _Within("summary.json")
+    divergence_file = _Within("diverged.json")
+    model_file = _Within("model.keras")
+    search_file = _Within("search.jsonl")
+    bank_file = _Within("bank.npy")
+    lock_file = _Within(".lock")
+    checkpoints = _Within("checkpoints")
+    snapshots = _Within("snapshots")
 
     @property
     def is_search(self) -> bool:
@@ -68,18 +56,6 @@ class RunFolder:
         return (
             self.search_file.is_file() and self.config_file.is_file() and "pruner.name" in self.identity()["settings"]
         )
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.path / "snapshots"
 
     def architecture_of(self, classifier: str) -> Path:
         """Of one of the loss's classifiers, such as a peer, or with "" of the student."""
@@ -99,16 +75,21 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         """Every setting, nested as in an experiment file."""
-        stored = CONFIG.read(self.config_file)
-        del stored["format_version"]
-        return stored
+        return migrate.read_config(self.config_file)
 
     def identity(self) -> dict[str, Any]:
-        """`settings`: those that affect the result, by dotted key. `fingerprints`: of data, teachers and code.
+        """What identity.json holds, in today's format: `settings` by dotted key, `fingerprints`, `code` and more."""
+        return migrate.read_identity(self.identity_file)
 
-        From `format_version` 2 on, `at_default` lists the settings that were at their defaults.
-        """
-        return IDENTITY.read(self.identity_file, settings=dict, fingerprints=dict)
+    def rows(self, examples: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Those that the run trains on and those that it holds out, unless its training split had another length."""
+        if not self.rows_file.is_file():
+            return migrate.unrecorded_rows(self.config(), examples)
+        try:
+            with np.load(self.rows_file) as stored:
+                return (stored["train"], stored["held_out"]) if stored["examples"] == examples else None
+        except Exception as error:  # A damaged zip can raise nearly anything.
+            raise InputError(f"{self.rows_file} is damaged ({error}). Restore it from a copy.") from None
 
     def class_names(self) -> list[str]:
         names = read_json(self.classes_file)

@@ -51,7 +51,7 @@ def npz(
 
     def split(name: str, images: np.ndarray, labels: np.ndarray) -> ArraySplit:
         source = f"{path} ({name or 'train'})"
-        return ArraySplit(images, _as_numbers(labels, names, source), source, pixel_range, axes, strict=True)
+        return ArraySplit(images, _as_numbers(labels, names, source), source, pixel_range, axes)
 
     # A bare x and y beside other splits may hold all of them.
     training = next((name for name in TRAINING_NAMES if name in found), "" if found == {""} else "train")

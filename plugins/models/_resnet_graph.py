@@ -16,7 +16,7 @@ class ResNetGraph:
     depth: int
     large_stem: bool
     # From a convolution's name and its usual number of filters to the number that it gets.
-    filters: Callable[[str, int], int]
+    filters: Callable[[str, int], int] = lambda _, usual: usual
     width: float = 1.0
     stem_width: int = 0
     style: Style = "ekg"

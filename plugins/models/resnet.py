@@ -4,8 +4,7 @@ import keras
 
 from framework import Count, Dataset, InputError, Positive, Range, register
 
-from ._layers import MAX_DEPTH, style_of
-from ._pruned import build_to_fit
+from ._layers import MAX_DEPTH, normalised_input, style_of
 from ._resnet_graph import IMAGENET_BLOCKS, ResNetGraph
 
 
@@ -24,8 +23,7 @@ def resnet(
 
     He et al., arXiv:1512.03385. `width` multiplies all channels, and `stem_width` sets the first layer's apart:
     ResNet8x4 is depth 8, width 4, stem_width 32. `auto` gives depths 18, 34 and 50 the strided 7x7 stem on images
-    of 64 pixels or more. The features are stem, stage1, stage2, ... and pool. Layers that are narrower in
-    `init_from` because it was pruned keep their width from there.
+    of 64 pixels or more. The features are stem, stage1, stage2, ... and pool.
 
     `style` is the padding and the initialisation. `ekg` has TensorFlow's SAME padding and starts each block's last
     gamma at zero. `pytorch` pads all sides alike and starts as torchvision's and mdistiller's do. `auto` pads as
@@ -39,10 +37,9 @@ def resnet(
     graph = ResNetGraph(
         depth,
         large_stem=suits_large if stem == "auto" else stem == "7x7",
-        filters=lambda _, usual: usual,
         width=width,
         stem_width=stem_width,
         style=style_of(initial) if style == "auto" else style,
         zero_shortcuts=bool(stored) and "BasicBlock1.0_bn3" not in stored,
     )
-    return build_to_fit(graph, dataset, initial)
+    return graph.build(*normalised_input(dataset), dataset.classes)

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -5,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from framework import InputError, load_pickle, register
+from framework import InputError, cut_mark, load_pickle, register
 
 from ..models._layers import normalisation
 from ..models._resnet_graph import ResNetGraph
@@ -44,10 +45,18 @@ def _network_for(arrays: dict[str, Any]) -> keras.Model:
     if classes not in NORMALISATION:
         raise ValueError(f"it has {classes} classes, and EKG's normalisation is known for 10 and 100 only")
     convolutions = sum(bool(re.fullmatch(r"BasicBlock\d\.\d+/conv[012]/kernel:0", key)) for key in arrays)
-    graph = ResNetGraph(
-        depth=convolutions + 2,
-        large_stem=False,
-        filters=lambda name, _: np.shape(arrays[f"{name.replace('_', '/')}/kernel:0"])[-1],
-    )
-    pixels = keras.Input((32, 32, 3), name="pixels")
-    return graph.build(pixels, normalisation(*NORMALISATION[classes])(pixels), classes)
+    whole, are_narrower = ResNetGraph(depth=convolutions + 2, large_stem=False), set()
+
+    def filters(name: str, usual: int) -> int:
+        stored = np.shape(arrays[f"{name.replace('_', '/')}/kernel:0"])[-1]
+        are_narrower.add(stored < usual)
+        return stored
+
+    def build(graph: ResNetGraph) -> keras.Model:
+        pixels = keras.Input((32, 32, 3), name="pixels")
+        return graph.build(pixels, normalisation(*NORMALISATION[classes])(pixels), classes)
+
+    model = build(dataclasses.replace(whole, filters=filters))
+    if any(are_narrower):
+        model.name += cut_mark([variable.shape for variable in build(whole).weights])
+    return model

@@ -33,7 +33,7 @@ class Snapshots(StoredLogits):
     """Trains a teacher experiment on the student's data, and stores the logits of `count` of its interim networks.
 
     The networks are spaced evenly by loss, best first, out of at least twelve that are kept at even intervals of the
-    run. The run and the bank are cached by their settings. Runs that start together share them. `scan` scores each
+    run. The run and the bank are cached by their identity. Runs that start together share them. `scan` scores each
     teacher.
     """
 
@@ -49,7 +49,9 @@ class Snapshots(StoredLogits):
         super().__init__(plan)
         try:
             candidates = min(max(MIN_CANDIDATES, 2 * count), experiment.plan.total_steps)
-            run_key = digest(experiment.identity.digest, candidates)
+            self._experiment = experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
+            # The engine notes which cached run is taken, and so by which code.
+            inputs = experiment.identity.fingerprints
             self._run = cached_run(experiment, "teachers", candidates)
             self._folder = self._run.path.parent
             self._bank_file = self._folder / f"bank-{count}-{dtype}.npy"
@@ -60,11 +62,10 @@ class Snapshots(StoredLogits):
             raise InputError(f"in teacher.experiment: {error}") from None
         if count > candidates:
             raise InputError(f"teacher.count is {count}, but the teacher trains for {candidates} steps. Lower it.")
-        self.count, self.fingerprint, self._dtype = count, digest(run_key, count, dtype), dtype
+        self.count, self.fingerprint, self._dtype = count, digest(inputs, count, dtype), dtype
         self._candidates = candidates
         if scan:
             self.vetting = Vetting([f"teacher {number}" for number in range(count)], must_be_good=0, trusted=True)
-        self._experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
 
     def prepare(self) -> None:
         if not on_chief(self._has_whole_bank):
@@ -85,8 +86,6 @@ class Snapshots(StoredLogits):
         on_chief(self._discard_what_is_damaged)
         if not on_chief(self._run.summary_file.is_file):
             log.info("Training the teacher first.")
-            if not self._experiment.settings.micro_batch_size and self._experiment.cluster.replicas > 1:
-                log.warning("The teacher will depend on the replicas. Set teacher.experiment.micro_batch_size.")
             train(self._experiment, self._run.path)
         candidates = [self._run.snapshots / name for name in on_chief(self._snapshot_names)]
         if len(candidates) < self._candidates:

@@ -1,6 +1,7 @@
 """The direction of imports, which docs/architecture.md draws."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 
@@ -34,12 +35,22 @@ def imported_by(file):
 
 def test_each_part_imports_only_the_parts_below_it():
     assert {path.parent.name for path in ROOT.glob("framework/*/__init__.py")} == set(MAY_IMPORT)
-    assert {path.stem for path in ROOT.glob("framework/*.py")} == {"__init__", "main", "datasets"}
+    assert {path.stem for path in ROOT.glob("framework/*.py")} == {"__init__", "main"}
     for part, allowed in MAY_IMPORT.items():
         for file in ROOT.glob(f"framework/{part}/**/*.py"):
             parts = {f"{name}.".split(".")[1] for name in imported_by(file) if name.split(".")[0] == "framework"}
             assert parts <= allowed | {part}, file
     assert not set(MAY_IMPORT) & set(framework.__all__)
+
+
+def test_no_files_import_each_other_in_a_circle_even_for_types():
+    files = [file for folder in ("framework", "plugins", "tools") for file in ROOT.glob(f"{folder}/**/*.py")]
+    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file for file in files}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported_by(file)} - {module}
+        for module, file in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(modules)
 
 
 def test_the_engine_names_no_plugin_and_plugins_and_tools_use_only_the_public_api():

@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import framework
 from framework.config import registry
 from tests.support import (
@@ -27,6 +29,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_train_then_evaluate_in_the_default_workdir():
     flag = config_flag(tiny(), "mine")
     trained = command(flag, "--config.schedule.learning_rate", "1", "--config.keep_every_epochs=1")
@@ -64,6 +67,7 @@ def test_the_git_state_is_recorded():
     assert "-old\n+new\n" in Path("run/git.diff").read_text()
 
 
+@pytest.mark.slow
 def test_bad_input_is_one_line_and_status_2():
     done = command(config_flag(tiny()), "--config.epocs=1", status=2)
     assert len(done.stderr.splitlines()) == 1 and "'epochs'" in done.stderr
@@ -71,6 +75,7 @@ def test_bad_input_is_one_line_and_status_2():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_list_needs_no_config():
     listing = command("--mode=list").stdout
     for kind in registry.PROVIDED:
@@ -78,16 +83,18 @@ def test_list_needs_no_config():
     assert "rho = 0.05" in listing
 
 
+@pytest.mark.slow
 def test_signals_kills_and_the_lock():
     config = small(schedule="stalling", checkpoint_every_steps=3)
     flags = (config_flag(config), "--workdir=run")
 
-    early = start(*flags)
+    early = start(*flags, "--config.schedule.stall_at=0")
     wait_until(lambda: "tensorflow" in Path(f"/proc/{early.pid}/maps").read_text(), early)
     early.send_signal(signal.SIGTERM)
     assert "Traceback" not in finish(early, 75).stderr
+    Path("stalled").unlink(missing_ok=True)
 
-    killed = start(*flags, STALL_AT="5")
+    killed = start(*flags, "--config.schedule.stall_at=5")
     wait_until(Path("stalled").exists, killed)
     with refused(f"in use by process {killed.pid}"):
         framework.train(config, "run")
@@ -98,6 +105,7 @@ def test_signals_kills_and_the_lock():
     assert without_timing("run") == without_timing("whole")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_an_eta():
     reader, terminal = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=terminal, check=True)
@@ -107,6 +115,7 @@ def test_a_terminal_gets_a_bar_with_an_eta():
     assert re.search(r"training: .*\d/8 \[\d\d:\d\d<\d\d:\d\d", shown) and "train step" not in shown
 
 
+@pytest.mark.slow
 def test_the_wheel_works_beside_the_users_own_packages():
     ignored = ("--exclude=.*", "--exclude=build", "--exclude=runs", "--exclude=*.egg-info")
     Path("source").mkdir()

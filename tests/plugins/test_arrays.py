@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import framework
 from framework import ArraySplit
-from tests.support import DATA, dataset, refused
+from tests.support import DATA, dataset, refused, tiny
 
 
 @pytest.mark.parametrize(
@@ -145,9 +146,11 @@ def test_digits():
     ("images", "option"),
     [(np.full((2, 8, 8, 1), 3.5, np.float32), "pixel_range"), (np.ones((2, 8, 8, 8), np.uint8), "axes")],
 )
-def test_a_plugins_doubtful_arrays_are_read_as_given_with_a_warning(images, option, notes):
-    np.testing.assert_array_equal(ArraySplit(images, np.arange(2)).images, images)
-    assert f"`{option}` is an argument of ArraySplit" in notes()
+def test_a_plugins_doubtful_arrays_are_refused_until_an_argument_says_what_holds(images, option):
+    with refused(f"`{option}` is an argument of ArraySplit"):
+        ArraySplit(images, np.arange(2))
+    stated = ArraySplit(images, np.arange(2), **{option: (0, 255) if option == "pixel_range" else "nhwc"})
+    np.testing.assert_array_equal(stated.images, images)
 
 
 @pytest.mark.parametrize("images", [np.full((2, 8, 8), 0.5), np.full((2, 8, 8), np.nan), np.ones((2, 3, 8, 8), int)])
@@ -159,7 +162,7 @@ def test_a_plugins_wrong_arrays_are_refused(images):
 def test_labels_from_one_are_refused_unless_the_classes_are_stated():
     section = saved_with(labels=lambda y: y + 1)
     with refused("begin at 1", "dataset.classes=11"):
-        dataset(**section)
+        framework.check(tiny(dataset=section))
     assert np.array_equal(dataset(**section, classes=11).train.labels, DATA["y_train"] + 1)
 
 

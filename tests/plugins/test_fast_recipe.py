@@ -133,7 +133,7 @@ def test_the_six_views_and_their_weights():
         seen.append(images[0].ravel().tolist())
         return np.eye(6)[[len(seen) - 1] * 6] * (1 + (len(seen) == 2))
 
-    measure = Experiment(tiny(evaluators=["six_views"])).evaluators["six_views"].measure
+    measure = Experiment(tiny(evaluators=["six_views"])).evaluation.evaluators["six_views"].measure
     measured = measure(classify, image.repeat(6, 0), np.arange(6))
     assert seen[::2] == [list(range(9)), [4, 3, 4, 1, 0, 1, 4, 3, 4], [4, 5, 4, 7, 8, 7, 4, 5, 4]]
     assert seen[1] == [2, 1, 0, 5, 4, 3, 8, 7, 6]
@@ -154,6 +154,7 @@ def test_the_six_views_wait_for_the_last_epoch(every_epoch):
     assert ["six_views_accuracy" in line for line in lines] == [every_epoch, True]
 
 
+@pytest.mark.slow
 def test_the_stem_whitens_the_training_images_and_is_not_trained():
     flags = ON_DIGITS | {"augmentation.name": "none", "optimizer.base.base_rate": 10}
     experiment = Experiment(framework.resolve_config(framework.load_config(RECIPE), flags))
@@ -201,6 +202,7 @@ def test_the_fast_student_has_a_quarter_of_its_teachers_macs():
     assert teacher / 5 < student <= teacher / 4
 
 
+@pytest.mark.slow
 def test_a_run_records_its_processor_and_warns_of_slow_kernels():
     flags = config_flag(tiny(precision="bfloat16", epochs=1)), "--workdir=run"
     said = command(*flags, TF_ENABLE_ONEDNN_OPTS="0").stderr

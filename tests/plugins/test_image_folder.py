@@ -61,6 +61,7 @@ def test_nothing_is_skipped_silently(name, data, cause):
         dataset(**SECTION)
 
 
+@pytest.mark.slow
 def test_shards_made_from_a_folder_hold_the_same_examples_shuffled():
     write()
     put("train/9/hollow.jpg", hollow_jpeg())
@@ -77,7 +78,7 @@ def test_shards_made_from_a_folder_hold_the_same_examples_shuffled():
     assert packed != original and sorted(packed) == sorted(original)
     final = framework.train(tiny(dataset=shards, batch_size=5), "run")["final"]
     assert json.loads(Path("run/classes.json").read_text()) == ["9", "10", "café au lait"]
-    assert framework.evaluate(tiny(dataset=folder, init_from="run"), "none")["loss"] == pytest.approx(final["loss"])
+    assert framework.evaluate(tiny(dataset=folder, init_from="run"))["loss"] == pytest.approx(final["loss"])
 
 
 def test_a_folder_keeps_the_fingerprints_that_the_first_release_gave_it():

@@ -93,6 +93,7 @@ def ekg_logits(arrays, images):
     return x.mean((1, 2)) @ arrays["fc/kernel:0"] + arrays["fc/biases:0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("widths", [{}, {"stages": (9, 9, 20), "inner": (1, 7, 33)}])
 def test_ekg_weights_keep_their_widths_and_normalisation_through_training(widths):
     arrays, labels = ekg_weights(**widths), np.arange(20) % 10
@@ -110,7 +111,7 @@ def test_ekg_weights_keep_their_widths_and_normalisation_through_training(widths
     framework.train(config, "run", stop_at_step=1)
     final = framework.train(config, "run")["final"]
     assert len(logged("run")) == 2
-    assert framework.evaluate(config | {"init_from": "run"}, "elsewhere")["loss"] == final["loss"]
+    assert framework.evaluate(config | {"init_from": "run"})["loss"] == final["loss"]
 
 
 def test_weights_that_do_not_fit_are_refused():
@@ -129,24 +130,27 @@ def test_weights_that_do_not_fit_are_refused():
             framework.load_network(file)
 
 
-@pytest.mark.parametrize(
-    ("stored", "width", "remedy"),
-    [({}, 2, "model.width=1"), ({"width": 0.5}, 1, "model.width=0.5"), ({"width": 2}, 4, "model.width=2")],
-)
-def test_init_from_never_overrules_a_wider_model(stored, width, remedy):
+@pytest.mark.parametrize(("stored", "width"), [({}, 2), ({"width": 0.5}, 1), ({"width": 2}, 4)])
+def test_init_from_never_overrules_a_wider_model(stored, width):
     student({"name": "resnet", "depth": 8} | stored).model.save("stored.keras")
-    with refused("init_from", remedy):
+    with refused("init_from", "model.name=pretrained"):
         student({"name": "resnet", "depth": 8, "width": width}, init_from="stored.keras")
 
 
 @pytest.mark.parametrize("width", [1.5, 2])
 def test_a_pruned_network_is_not_taken_for_one_of_a_wider_family(width):
     Path("ekg.pkl").write_bytes(pickle.dumps(ekg_weights(stages=(9, 9, 20), inner=(1, 7, 33))))
-    with refused("init_from", "model.width=1"):
+    with refused("init_from", "model.name=pretrained"):
         student({"name": "resnet", "depth": 8, "width": width}, init_from="ekg.pkl")
+
+
+def test_a_pruned_network_keeps_its_widths_under_a_new_head():
+    Path("ekg.pkl").write_bytes(pickle.dumps(ekg_weights(stages=(9, 9, 20), inner=(1, 7, 33))))
+    tuned = student({"name": "resnet", "depth": 8}, blank(classes=3), init_from="ekg.pkl", new_head=True)
+    assert tuned.model.get_layer("fc").kernel.shape == (20, 3)
 
 
 def test_init_from_never_overrules_a_wider_stem():
     student({"name": "resnet", "depth": 8, "stem_width": 4}).model.save("stored.keras")
-    with refused("model.stem_width=4"):
+    with refused("conv/kernel of shape (3, 3, 3, 4)"):
         student({"name": "resnet", "depth": 8, "stem_width": 8}, init_from="stored.keras")

@@ -17,6 +17,7 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
+@pytest.mark.slow
 def test_several_evaluators_add_keys_and_change_nothing_else():
     framework.train(small(seed=1), "teacher")
     plain = framework.train(tiny())
@@ -96,11 +97,13 @@ def test_a_tracker_can_neither_stop_nor_delay_nor_change_a_run(failing, notes):
     register("schedule", "noting")(lambda: lambda step: (step in (2, 7) and trained.set()) or 0.05)
     config = tiny(trackers=["Broken", "Slow"], schedule="noting")
     framework.train(config, "run", stop_at_step=3)
-    assert framework.train(config, "run")["weights_sha256"] == framework.train(tiny(), "plain")["weights_sha256"]
+    resumed = framework.train(config, "run", accept_code_change=True)  # The schedule's event has changed.
+    assert resumed["weights_sha256"] == framework.train(tiny(), "plain")["weights_sha256"]
     assert lines == framework.RunFolder(Path("run")).metrics() and len(ids) == 2 and len(set(ids)) == 1
     assert notes().count(f"The tracker Broken failed in {failing}") == 2
 
 
+@pytest.mark.slow
 def test_the_real_clients_go_on_with_one_run_after_a_resume():
     uri = f"sqlite:///{Path('mlflow.db').absolute()}"
     flags = config_flag(tiny(trackers={"wandb": {"mode": "offline"}, "mlflow": {"uri": uri}})), "--workdir=run"

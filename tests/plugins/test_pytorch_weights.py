@@ -156,6 +156,7 @@ def test_pickled_files():
             framework.load_network(file, options=OPTIONS)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_file_that_needs_only_keras():
     Path("names.txt").write_text("a\nb\nc\nd\ne\n")
     arguments = [written(state("akamaster")), "--output=t.keras", *FLAGS, "--class_names=names.txt"]
@@ -230,6 +231,7 @@ print(json.dumps([started.numpy().tolist(), taught.numpy()[:, 0, :, 0].tolist(),
 """
 
 
+@pytest.mark.slow
 def test_a_hub_model_brings_its_normalisation_and_names_and_needs_no_pytorch(hub):
     done = subprocess.run([sys.executable, "-c", HUB_USER], env=environment(**hub), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

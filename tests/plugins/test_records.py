@@ -171,6 +171,7 @@ def test_bad_images_are_named_or_skipped_and_counted(notes):
     assert train.read(np.arange(23)).tolist() == FILES[:10] + FILES[11:] and "1 bad image(s) of 24" in notes()
 
 
+@pytest.mark.slow
 def test_an_image_that_fails_in_mid_run_keeps_the_checkpoint():
     hollow = hollow_jpeg()
     config = small(dataset=write(files=[*FILES[:20], hollow, *FILES[21:]]), augmentation="inception_crop")
@@ -186,6 +187,7 @@ def test_a_shard_that_changes_under_a_run_is_noticed():
         train.read(np.arange(8))
 
 
+@pytest.mark.slow
 def test_mutated_shards_and_indexes_are_read_right_or_refused():
     section, shard = write(), Path("shards/train-00001-of-00003")
     assert_right(dataset(**section))
@@ -199,6 +201,7 @@ def test_mutated_shards_and_indexes_are_read_right_or_refused():
             dataset(**section)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("augmentation", ["inception_crop", "crop_flip"])
 def test_both_guarantees_hold_and_a_resume_reads_only_what_it_needs(augmentation, monkeypatch):
     section = {"name": augmentation, "randaugment_operations": 1}

@@ -86,6 +86,7 @@ def test_without_an_evaluation_split_the_holdout_serves(folder):
     assert len(framework.Experiment(experiment.config | {"holdout": 5}, loaded).dataset.test) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folders", ["train valid test", "train"])
 def test_shards_keep_the_roles_of_the_folders(folders):
     write(*folders.split())
@@ -104,6 +105,7 @@ def with_validation(labels):
     return tiny(dataset={"name": "npz", "path": "data.npz"}, epochs=4)
 
 
+@pytest.mark.slow
 def test_the_validation_split_chooses_the_best_epoch_and_changes_nothing_else():
     plain = framework.train(tiny(epochs=4), "plain")
     # The first epoch's own answers are the labels on which no other epoch can do as well.
@@ -114,22 +116,21 @@ def test_the_validation_split_chooses_the_best_epoch_and_changes_nothing_else():
     assert (summary["best"]["step"], summary["best"]["validation_accuracy"]) == (4, 1) and plain["best"]["step"] != 4
     assert logged("run", "eval", "accuracy") == logged("plain", "eval", "accuracy")
     assert "chosen on held-out data" in command("run", module="tools.report").stdout
-    with refused("the validation data: changed"):
+    with refused("validation_data: changed"):
         framework.train(with_validation(DATA["y_train"]), "run")
-    assert framework.Experiment(config | {"holdout": 8}).validation_split is None
+    assert len(framework.Experiment(config | {"holdout": 8}).validation_split) == 8
 
 
-@pytest.mark.parametrize("workdir", [None, "run"])
-def test_a_run_that_began_without_a_validation_split_goes_on_without_it(workdir, notes):
-    whole = framework.train(tiny(epochs=4), "whole")
-    framework.train(tiny(epochs=4), workdir, stop_at_step=6)
+def test_a_validation_split_that_is_added_makes_another_run():
+    framework.train(tiny(epochs=4))
+    (workdir,) = Path("runs").iterdir()
     config = with_validation(DATA["y_train"])
-    resumed = framework.train(config, workdir)
-    assert "Resuming from step 6" in notes() and "began without the validation split" in notes()
-    assert (resumed["best"], resumed["final"]) == (whole["best"], whole["final"])
-    assert framework.evaluate(config, workdir)["loss"] == pytest.approx(whole["final"]["loss"])
+    with refused("validation_data: changed"):
+        framework.train(config, workdir)
+    assert "validation_loss" in framework.train(config)["best"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["valid/a/bad.png", "valid/c/0.png"])
 def test_a_begun_run_can_leave_a_faulty_validation_split_unread(fault, notes):
     write("train", "test", count=4)
@@ -145,6 +146,7 @@ def test_a_begun_run_can_leave_a_faulty_validation_split_unread(fault, notes):
     assert "Resuming from step 1" in notes() and resumed["final"] == whole["final"]
 
 
+@pytest.mark.slow
 def test_an_empty_class_folder_stops_a_new_run_but_not_one_that_has_begun(notes):
     write("train", "test", count=4)
     config = tiny(dataset=SECTION, batch_size=2, epochs=1)
@@ -153,4 +155,4 @@ def test_an_empty_class_folder_stops_a_new_run_but_not_one_that_has_begun(notes)
     with refused("train/aa holds no image"):
         framework.check(config | {"seed": 1})
     framework.train(config)
-    assert "Resuming from step 1" in notes() and "a new run would be refused" in notes()
+    assert "Resuming from step 1" in notes()

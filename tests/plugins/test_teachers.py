@@ -31,6 +31,7 @@ def training_loss(logits):
     return float(np.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(DATA["y_train"], logits)))
 
 
+@pytest.mark.slow
 def test_snapshots_are_spaced_evenly_by_training_loss_and_cached(notes):
     np.savez("data.npz", **DATA | {"y_test": (DATA["y_test"] + 1) % 10})  # The test split would rank them backwards.
     config = distilled(dataset={"name": "npz", "path": "data.npz"})
@@ -46,11 +47,11 @@ def test_snapshots_are_spaced_evenly_by_training_loss_and_cached(notes):
     framework.train(config | {"seed": 1, "replicas": 2}, "another seed")
     assert notes().count("Training the teacher") == 1
     assert (
-        framework.Experiment(distilled(epochs=7)).teacher.fingerprint
-        != framework.Experiment(distilled()).teacher.fingerprint
+        framework.Experiment(distilled(epochs=7)).identity.digest != framework.Experiment(distilled()).identity.digest
     )
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_stopped_resumes(monkeypatch, notes):
     # Training reads batches of 16. Choosing the teachers and making the bank read all 64 rows.
     for rows in (16, 64):
@@ -64,12 +65,14 @@ def test_a_teacher_that_is_stopped_resumes(monkeypatch, notes):
     assert resumed["weights_sha256"] == framework.train(distilled(epochs=1), "whole")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_share_one_teacher():
     flag = config_flag(distilled(epochs=30))
     runs = [start(flag, f"--config.seed={seed}") for seed in (0, 1)]
     assert sorted("Training the teacher" in finish(run).stderr for run in runs) == [False, True]
 
 
+@pytest.mark.slow
 def test_an_online_teacher_sees_the_views_once_in_inference_mode(monkeypatch):
     framework.train(small(), "teacher")
     config = small(loss="kd", teacher={"name": "online", "sources": ["teacher"] * 2}, views=2, mix="mixup")
@@ -103,6 +106,7 @@ def test_what_cannot_be_served_is_refused_before_any_training(config, message):
     assert not Path("run").exists() and not Path("cache/teachers").exists()
 
 
+@pytest.mark.slow
 def test_make_bank_puts_the_best_first_and_agrees_with_the_online_teacher():
     framework.train(tiny(keep_every_epochs=1), "teacher")
     sources = ["teacher/snapshots/epoch_0001.keras", "teacher"]
@@ -114,6 +118,7 @@ def test_make_bank_puts_the_best_first_and_agrees_with_the_online_teacher():
     assert training_loss(np.load("bank.npy")[..., 0]) < training_loss(np.load("bank.npy")[..., 1])
 
 
+@pytest.mark.slow
 def test_a_student_keeps_its_own_settings_and_resumes_from_its_config_file():
     from tensorflow.python.framework.config import is_op_determinism_enabled
 
@@ -125,6 +130,7 @@ def test_a_student_keeps_its_own_settings_and_resumes_from_its_config_file():
     assert framework.train(config | {"replicas": 4}, "more replicas than the teacher could use")["steps"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["", "snapshots/epoch_0006.keras"])
 def test_a_damaged_cache_is_made_again(lost, notes):
     expected = framework.train(distilled(), "first")["weights_sha256"]

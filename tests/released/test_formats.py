@@ -23,21 +23,22 @@ def config(request):
 
 def test_a_finished_run_opens_whole(config):
     summary = json.loads(Path("finished/summary.json").read_text())
-    assert framework.train(config, "finished") == summary
     assert framework.evaluate(config, "finished") | {"step": 8} == pytest.approx(summary["final"], abs=1e-5)
     for which in ("final", "last", "best", "ema"):
         assert framework.Network(framework.load_network("finished", which)).parameters == summary["parameters"]
-    started_from = framework.evaluate(config.to_dict() | {"init_from": "finished"}, "elsewhere")
+    started_from = framework.evaluate(config.to_dict() | {"init_from": "finished"})
     assert started_from["loss"] == pytest.approx(summary["final"]["loss"], abs=1e-5)
     (arm,) = collect_arms([Path()])
     assert len(arm.finished) == 1 and arm.others == ["stopped"]
+    assert framework.train(config, "finished", accept_code_change=True).items() > summary.items()
 
 
 def test_a_stopped_run_resumes_from_its_bank_to_the_same_result(config):
-    framework.train(config, "stopped")
+    framework.train(config, "stopped", accept_code_change=True)
     for split in ("train", "eval"):
         assert logged("stopped", split) == pytest.approx(logged("finished", split), abs=1e-4)
 
 
 def test_the_same_command_finds_the_same_default_folder(config):
-    assert framework.check(config)["plan"]["workdir"] == Path("default_workdir").read_text().strip()
+    shutil.copytree("stopped", workdir := Path("default_workdir").read_text().strip())
+    assert framework.check(config, accept_code_change=True)["plan"]["workdir"] == workdir

@@ -1,17 +1,24 @@
-"""The command that started a run under a release resumes it. Never change what is frozen here: add a folder."""
+"""What users stored with a release opens in every later one. Never change what is frozen here: add a folder."""
 
 import json
 import shutil
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
 
 import framework
-from tests.support import REFERENCE, command, refused
-from tools.reports.arms import collect_arms
+from framework import RunFolder
+from framework.config import registry
+from framework.data import subsets
+from tests.support import DATA, REFERENCE, command, logged, refused, snapshot
+from tools.reports.arms import collect_arms, collect_searches
 
 HERE = Path(__file__).parent
-FROZEN = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("*/runs.json"))}
+FIRST, SECOND = "7c12a8b", "d8edbb0"
+FROZEN = {release: json.loads((HERE / release / "runs.json").read_text()) for release in (FIRST, SECOND)}
+TRAINED = [name for name in FROZEN[SECOND] if name != "search"]
 
 
 def unpack(release):
@@ -19,71 +26,194 @@ def unpack(release):
     shutil.copy(REFERENCE / "data.npz", ".")
 
 
-@pytest.mark.parametrize(("release", "case"), [(release, case) for release, runs in FROZEN.items() for case in runs])
-def test_the_same_command_resumes_to_the_releases_result(release, case):
-    unpack(release)
-    expected, folders = FROZEN[release][case], {*Path().glob("runs/*"), *Path().glob("cache/teachers/*")}
-    done = command(f"--config=cases.py:{case}")
-    assert "Resuming from step 3" in done.stderr and "Training the teacher" not in done.stderr
-    assert {*Path().glob("runs/*"), *Path().glob("cache/teachers/*")} == folders
-    # Half precision rounds differently from one CPU's kernels to another's.
-    tolerance = 5e-3 if case == "float16" else 1e-4
-    losses = [line["loss"] for line in framework.RunFolder(Path(expected["workdir"])).metrics()]
-    assert losses == pytest.approx(expected["losses"], abs=tolerance)
-    assert json.loads(done.stdout)["final"]["loss"] == pytest.approx(expected["final"]["loss"], abs=tolerance)
-    config, source = framework.load_config(f"cases.py:{case}"), f"cases.py:{case}"
-    assert framework.train(config, source=source) == json.loads(done.stdout)
-    assert framework.train(config, expected["workdir"]) == json.loads(done.stdout)
-
-
 def case(name, **changes):
     return framework.load_config(f"cases.py:{name}").to_dict() | changes
 
 
-@pytest.mark.parametrize("name", ["user_plugins", "cached_user_teacher"])
-def test_a_released_run_outlives_comments_but_not_an_edit(name, notes):
-    unpack("7c12a8b")
-    workdir, file = FROZEN["7c12a8b"][name]["workdir"], Path("my_plugins/my_networks.py")
-    for step in (4, 5):  # The first resume upgrades its identity, but its folder keeps its name.
-        file.write_text(f"# A comment.\n{file.read_text()}")
-        framework.train(case(name), source="cases.py", stop_at_step=step)
-        assert f"Resuming from step {step - 1}" in notes() and "Training the teacher" not in notes()
-    assert framework.RunFolder(Path(workdir)).identity()["format_version"] == 2
-    file.write_text(file.read_text().replace("1 / 64", "1 / 32"))
-    assert framework.check(case(name), source="cases.py")["plan"]["workdir"] != workdir
-    with refused("the source of model small: changed"):
-        framework.train(case(name), workdir)
+def resume(name, **options):
+    return framework.train(case(name), source="cases.py", accept_code_change=True, **options)
 
 
-def test_a_released_run_is_held_to_what_it_recorded_and_says_what_it_did_not(notes):
-    unpack("7c12a8b")
-    Path("my_plugins/my_helper.py").write_text("SMOOTHING = 0.2")
-    workdir = FROZEN["7c12a8b"]["user_plugins"]["workdir"]
-    with refused("the source of loss tempered: changed"):
-        framework.train(case("user_plugins"), workdir)
-    assert framework.evaluate(case("user_plugins"), workdir)["examples"] == 20
-    framework.train(case("online_teacher"), source="cases.py", stop_at_step=3)
-    assert "did not record all of the teacher" in notes()
+def folders():
+    return {*Path().glob("runs/*"), *Path().glob("cache/teachers/*")}
 
 
-@pytest.mark.parametrize("name", ["user_plugins", "online_teacher", "adamw"])
-def test_a_new_seed_joins_the_arm_of_a_released_one(name):
-    unpack("7c12a8b")
-    shutil.copytree(FROZEN["7c12a8b"][name]["workdir"], "arm/old")
-    config = case(name)
-    if name == "online_teacher":  # It is hardly above chance.
-        config["teacher"] |= {"scan": False}
-    framework.train(config | {"seed": 1}, "arm/new", stop_at_step=0)
-    framework.train(config | {"seed": 2, "clip_norm": 1}, "arm/other", stop_at_step=0)
-    assert sorted(len(arm.others) for arm in collect_arms([Path("arm")])) == [1, 2]
+def losses(workdir):
+    return [line["loss"] for line in RunFolder(Path(workdir)).metrics()]
 
 
-def test_a_released_run_keeps_its_teachers_classes_as_it_read_them(notes):
-    """That release read no names beside a .keras file, so it began the same run with these as without."""
-    unpack("7c12a8b")
-    Path("trained.classes.json").write_text(json.dumps([str(label) for label in (1, 0, *range(2, 10))]))
-    expected = FROZEN["7c12a8b"]["online_teacher"]
-    framework.train(case("online_teacher"), source="cases.py", stop_at_step=5)
-    final = framework.train(case("online_teacher"), source="cases.py")["final"]
-    assert final["loss"] == pytest.approx(expected["final"]["loss"], abs=1e-4) and "Resuming from step 5" in notes()
-    assert "would correct the order of the classes" in notes()
+@pytest.mark.parametrize(
+    ("release", "name"), [(FIRST, name) for name in FROZEN[FIRST]] + [(SECOND, n) for n in TRAINED]
+)
+def test_a_stopped_run_is_evaluated_and_resumes_to_the_releases_result(release, name, notes):
+    unpack(release)
+    frozen, before = FROZEN[release][name], folders()
+    assert np.isfinite(framework.evaluate(case(name), source="cases.py")["loss"])
+    with refused("framework", "--accept_code_change"):
+        framework.train(case(name), frozen["workdir"])
+    resume(name, stop_at_step=5)
+    summary = framework.train(case(name), source="cases.py")  # Once accepted, the change needs no flag again.
+    assert "Resuming from step 3" in notes() and "Resuming from step 5" in notes()
+    assert folders() == before and "Training the teacher" not in notes()
+    # Half precision rounds differently from one CPU's kernels to another's.
+    expected = frozen.get("losses") or losses(f"finished/{name}")
+    assert losses(frozen["workdir"]) == pytest.approx(expected, abs=5e-3 if name == "float16" else 1e-4)
+    assert [change["step"] for change in summary["accepted_code_changes"]] == [3]
+
+
+@pytest.mark.slow
+def test_the_command_resumes_a_released_run():
+    unpack(SECOND)
+    done = command("--config=cases.py:cached_teacher", "--accept_code_change")
+    assert "Resuming from step 3" in done.stderr and "Training the teacher" not in done.stderr
+    assert json.loads(done.stdout)["final"] == pytest.approx(
+        RunFolder(Path("finished/cached_teacher")).summary()["final"]
+    )
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_finished_run_is_evaluated_loaded_and_taught_from_as_it_is(name):
+    unpack(SECOND)
+    folder, before = RunFolder(Path("finished", name)), snapshot("finished")
+    final = folder.summary()["final"]
+    for config in (case(name), framework.load_config(folder.config_file)):
+        assert framework.evaluate(config, folder.path) | {"step": 8} == pytest.approx(final, abs=1e-5)
+    logits = framework.load_network(folder.path)(DATA["x_test"].astype("float32"))
+    assert np.mean(np.argmax(logits, 1) == DATA["y_test"]) == final["accuracy"]
+    framework.check(case("bank", teacher={"name": "online", "sources": [folder.path], "scan": False}))
+    assert snapshot("finished") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "workdir"),
+    [(FIRST, FROZEN[FIRST]["user_plugins"]["workdir"]), (SECOND, "finished/crd_look_sam"), (SECOND, "finished/search")],
+)
+def test_a_released_run_is_exported(release, workdir):
+    unpack(release)
+    command(f"--workdir={workdir}", "--output=out.keras", module="tools.export")
+    np.testing.assert_equal(
+        keras.saving.load_model("out.keras").get_weights(), framework.load_network(workdir).get_weights()
+    )
+
+
+def test_released_runs_are_reported_and_those_of_other_code_stay_apart():
+    unpack(SECOND)
+    assert (
+        sorted((len(arm.finished), len(arm.others)) for arm in collect_arms([Path("finished"), Path("runs")]))
+        == [(1, 1)] * 5
+    )
+    assert len(collect_searches([Path()])) == 2
+    shutil.copytree("finished/subset", "arm/old")
+    framework.train(case("subset", seed=1), "arm/new")
+    assert [arm.name[:6] for arm in collect_arms([Path("arm")])] == ["code=#"] * 2
+    framework.train(case("subset"), "arm/old", accept_code_change=True)
+    assert "| all runs (1 code changed) | 2 |" in command("arm", module="tools.report").stdout
+
+
+def test_a_search_is_evaluated_and_resumes_to_the_releases_network():
+    unpack(SECOND)
+    finished, stopped = RunFolder(Path("finished/search")), RunFolder(Path(FROZEN[SECOND]["search"]["workdir"]))
+    after = finished.summary()["after"]
+    assert framework.evaluate(case("search"), finished.path)["loss"] == pytest.approx(after["loss"], abs=1e-5)
+    with refused("--accept_code_change"):
+        framework.prune(case("search"), stopped.path)
+    summary = framework.prune(case("search"), source="cases.py", accept_code_change=True)
+    assert summary["after"] == pytest.approx(after, abs=1e-4) and summary["accepted_code_changes"][0]["step"] == 1
+    assert [line["group"] for line in stopped.rounds()] == [line["group"] for line in finished.rounds()]
+    np.testing.assert_allclose(np.load(stopped.bank_file), np.load(finished.bank_file), atol=1e-4)
+
+
+def test_without_the_flag_a_new_run_starts_and_names_the_released_one(notes):
+    unpack(SECOND)
+    before = snapshot(workdir := FROZEN[SECOND]["subset"]["workdir"])
+    assert "accepted_code_changes" not in framework.train(case("subset"), source="cases.py")
+    assert f"--workdir={workdir} --accept_code_change" in notes() and snapshot(workdir) == before
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_a_begun_student_keeps_its_cached_teacher_beside_a_newer_one(release, notes):
+    unpack(release)
+    (old,) = (
+        each
+        for each in Path().glob("cache/teachers/*")
+        if RunFolder(each / "run").config()["model"]["name"] == "linear"
+    )
+    framework.train(case("cached_teacher", seed=1), "new", stop_at_step=0)
+    assert notes().count("Training the teacher") == 1
+    resume("cached_teacher", stop_at_step=4)
+    framework.train(case("cached_teacher"), source="cases.py")
+    assert notes().count(f"logits are in {old.absolute()}") == 2
+
+
+def test_a_new_student_takes_a_released_teacher_only_if_asked_and_is_then_marked(notes):
+    unpack(SECOND)
+    summary = framework.train(case("cached_teacher", seed=1), "new", accept_code_change=True)
+    assert "Training the teacher" not in notes() and summary["accepted_code_changes"] == [
+        {"step": 0, "changed": ["framework"]}
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "loss_with_weights"), (SECOND, "fitnet")])
+def test_a_begun_run_keeps_an_option_whose_default_has_changed(release, name, monkeypatch):
+    unpack(release)
+    options = registry.find("loss", "fitnet").options
+    monkeypatch.setitem(options, "adapter", type(options["adapter"])(options["adapter"].annotation, "mdistiller"))
+    frozen = FROZEN[release][name]
+    with refused("loss.adapter: linear in the run, mdistiller now"):
+        framework.train(framework.resolve_config(case(name), {"loss.adapter": "mdistiller"}), frozen["workdir"])
+    resume(name, stop_at_step=4)
+    framework.train(case(name), source="cases.py", stop_at_step=6)
+    framework.train(framework.load_config(f"{frozen['workdir']}/config.json"), frozen["workdir"])
+    assert losses(frozen["workdir"]) == pytest.approx(frozen.get("losses") or losses(f"finished/{name}"), abs=1e-4)
+
+
+def test_a_begun_run_keeps_its_rows_when_their_rule_has_changed(monkeypatch):
+    unpack(SECOND)
+    monkeypatch.setattr(subsets, "spread", lambda rows, count: rows[:count])
+    resume("subset", stop_at_step=5)
+    framework.train(case("subset"), source="cases.py")
+    for key in ("loss", "validation_loss"):
+        ours, theirs = (logged(each, "eval", key) for each in (FROZEN[SECOND]["subset"]["workdir"], "finished/subset"))
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_run_that_began_without_its_datasets_validation_split_goes_on_without():
+    unpack(FIRST)
+    np.savez("data.npz", **DATA, x_val=DATA["x_train"][:9], y_val=DATA["y_train"][:9])
+    resume("adamw", stop_at_step=4)
+    assert "validation_loss" not in framework.train(case("adamw"), FROZEN[FIRST]["adamw"]["workdir"])["final"]
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "adamw"), (SECOND, "fitnet"), (SECOND, "bank")])
+def test_accepting_other_code_accepts_no_other_input(release, name):
+    unpack(release)
+    if name == "adamw":
+        np.savez("data.npz", **DATA | {"x_train": DATA["x_train"] ^ 1})
+    elif name == "bank":
+        np.save("bank.npy", 2 * np.load("bank.npy"))
+    else:
+        model = keras.saving.load_model("trained.keras")
+        model.set_weights([2 * array for array in model.get_weights()])
+        model.save("trained.keras")
+    with refused("training_data: changed" if name == "adamw" else "teacher: changed"):
+        framework.train(case(name), FROZEN[release][name]["workdir"], accept_code_change=True)
+
+
+@pytest.mark.parametrize("flaw", ["wrong order", "taken for logits"])
+def test_a_run_that_misread_its_teacher_opens_and_is_marked_but_does_not_train_on(flaw):
+    """That release read neither of these, so it began the same run with them as without."""
+    unpack(FIRST)
+    workdir = FROZEN[FIRST]["online_teacher"]["workdir"]
+    if flaw == "wrong order":
+        Path("trained.classes.json").write_text(json.dumps([str(label) for label in (1, 0, *range(2, 10))]))
+    else:
+        model = keras.saving.load_model("trained.keras")
+        model.layers[-1].activation = keras.activations.sigmoid
+        model.save("trained.keras")
+    for place in (workdir, None):
+        with refused("trained wrongly", "trained.keras", flaw):
+            resume("online_teacher", workdir=place)
+    assert framework.evaluate(case("online_teacher"), workdir)["examples"] == 37
+    assert "(1 trained wrongly)" in command(workdir, module="tools.report").stdout

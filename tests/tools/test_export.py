@@ -23,9 +23,11 @@ numpy.savez("logits", best=keras.saving.load_model("best.keras")(images), last=s
 """
 
 
+@pytest.mark.slow
 def test_exports_load_without_the_package_and_score_as_reported():
-    schedule = {"name": "constant", "learning_rate": 0.3}
-    summary = framework.train(small(epochs=12, ema_decay=0.5, schedule=schedule, precision="bfloat16"), "run")
+    # The last epoch climbs the loss, so it is not the best on any CPU.
+    framework.register("schedule", "turning")(lambda: lambda step: 0.05 if step < 20 else -0.2)
+    summary = framework.train(small(epochs=6, ema_decay=0.5, schedule="turning", precision="bfloat16"), "run")
     assert summary["best"]["step"] < summary["steps"]
     command("--workdir=run", "--output=best.keras", "--weights=best", module="tools.export")
     command("--workdir=run", "--output=saved", "--weights=last", module="tools.export")
@@ -49,6 +51,7 @@ def test_weights_that_a_run_does_not_have():
             framework.load_network("run", which)
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_with_layers_in_a_list():
     @keras.saving.register_keras_serializable("tests")
     class Stack(keras.Model):

@@ -26,6 +26,7 @@ def read(split="train", label_column=""):
     return [(image, opened.class_names[label]) for _, image, label in opened.examples(opened.splits[split])]
 
 
+@pytest.mark.slow
 def test_the_refusals_command_converts_a_download():
     write("data/train-00000-of-00002-9f1c.parquet", [0, 1], label=[2, 0])
     write("data/train-00001-of-00002-03ab.parquet", [2], label=[1])
@@ -76,5 +77,5 @@ def test_a_file_that_cannot_be_opened(installed, monkeypatch):
     Path("hub/train.parquet").write_text("version https://git-lfs.example/spec/v1")
     if not installed:
         monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with refused("Download it again" if installed else "stillhouse[parquet]"):
+    with refused("Download it again" if installed else "pip install '.[parquet]'"):
         read()

@@ -96,14 +96,15 @@ def test_bands_span_the_seeds():
     np.testing.assert_equal(over_seeds([{1: 1, 2: 5, 1.5: 9}, {1: 3, 2: 4}]), [[1, 2, 1, 3], [2, 4.5, 4, 5]])
 
 
-def test_an_option_that_a_later_release_added_splits_an_arm_only_where_it_is_set():
-    write_run("old", 0, 0.9)
-    for seed, value in ((1, 4), (2, 5)):
-        file = write_run(f"new{seed}", seed, 0.9, **{"loss.added": value}) / "identity.json"
-        newer = {"format_version": 2, "at_default": ["loss.added"] if value == 4 else []}
+def test_runs_by_other_code_are_never_averaged_and_other_plugins_are_no_other_code():
+    for seed, (loss, version) in enumerate([("ce", "1"), ("ce", "1"), ("kd", "2"), ("kd", "3")]):
+        file = write_run(str(seed), seed, 0.9, **{"loss.name": loss}) / "identity.json"
+        newer = {"format_version": 3, "code": {f"{loss}.py": version}, "reads": {}, "cached_runs": []}
+        newer |= {"at_default": [], "accepted_code_changes": [], "flaws": []}
         file.write_text(json.dumps(json.loads(file.read_text()) | newer))
-    rows = list(csv.DictReader(io.StringIO(report("--format=csv"))))
-    assert [(row["arm"], row["seeds"]) for row in rows] == [("loss.added=4", "2"), ("loss.added=5", "1")]
+        rows = list(csv.DictReader(io.StringIO(report("--format=csv"))))
+        assert all(("code=#" in row["arm"]) == (seed == 3) for row in rows)
+    assert [row["seeds"] for row in rows] == ["2", "1", "1"]
 
 
 def test_memory_follows_one_arm_and_not_all_runs():

@@ -14,14 +14,15 @@ def sweep(*flags, status=0):
     return command(*flags, "--workdir=sweep", module="tools.sweep", status=status)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_stopped_resumed_and_outlives_a_failed_run():
     flags = (config_flag(small(schedule="stalling")), "--vary=weight_decay=0,1e38", "--config.epochs=1")
-    stopped = start(*flags, "--workdir=sweep", module="tools.sweep", STALL_AT="2")
+    stopped = start(*flags, "--workdir=sweep", "--config.schedule.stall_at=2", module="tools.sweep")
     wait_until(Path("stalled").exists, stopped)
     assert [line.split()[3] for line in sweep("--status").stdout.splitlines()] == ["running", "pending"]
     stopped.send_signal(signal.SIGTERM)
-    wait_until(lambda: "SIGTERM" in Path("sweep/weight_decay=0/seed0.log").read_text() or unstall(stopped))
     finish(stopped, 75)
+    assert "SIGTERM" in Path("sweep/weight_decay=0/seed0.log").read_text()
 
     done = sweep(*flags, "--parallel=2", status=1)
     assert [line.split()[3] for line in done.stdout.splitlines()] == ["finished", "diverged"]
@@ -33,12 +34,6 @@ def test_a_sweep_is_stopped_resumed_and_outlives_a_failed_run():
     events.Reload()
     content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     assert metadata.parse_session_start_info_plugin_data(content).hparams["epochs"].number_value == 1
-
-
-def unstall(process):
-    """Lets the run go on once the sweep has passed the signal on, and so is waiting for it."""
-    if "wait" in Path(f"/proc/{process.pid}/wchan").read_text():
-        Path("stalled").unlink(missing_ok=True)
 
 
 def test_the_grid_crosses_named_arms_and_keeps_lists_whole():

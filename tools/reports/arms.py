@@ -9,7 +9,13 @@ from typing import Any
 from framework import InputError, RunFolder, digest, log, suggest
 
 from ..sweeps.manifest import read_manifest
-from .likeness import in_one_release, read_identity
+
+MARKS = {
+    "code changed": "A run marked 'code changed' went on under --accept_code_change.",
+    "trained wrongly": "A run marked 'trained wrongly' misread a stored network under an earlier release.",
+}
+# These mostly follow from settings, which name an arm better.
+_DERIVED = ("rows", "class_names", "layer_names", "initializers", "frozen_layers")
 
 
 @dataclass
@@ -20,8 +26,12 @@ class Arm:
     # What sets it apart from the other arms, each as KEY=VALUE.
     differences: list[str] = field(default_factory=list)
     finished: dict[int, RunFolder] = field(default_factory=dict)
+    # Digests by file or definition.
+    code: dict[str, str] = field(default_factory=dict)
     # The state of each run that has no result.
     others: list[str] = field(default_factory=list)
+    # What a reader must know of its runs, once for each run that it holds for.
+    marks: list[str] = field(default_factory=list)
 
 
 def collect_searches(roots: list[Path]) -> list[RunFolder]:
@@ -32,13 +42,16 @@ def collect_arms(roots: list[Path]) -> list[Arm]:
     found = {path: run for path, run in _found(roots).items() if not run[0].is_search}
     started = [run for run in found.values() if run[0].config_file.is_file()]
     not_started = [(name, state) for folder, name, state in found.values() if not folder.config_file.is_file()]
-    records = [read_identity(folder) for folder, _, _ in started]
     arms: dict[str, Arm] = {}
-    for (folder, name, state), (key, stored) in zip(started, in_one_release(records), strict=True):
-        identity = stored["settings"] | {what: f"#{value[:8]}" for what, value in stored["fingerprints"].items()}
+    for folder, name, state in started:
+        record = _read_identity(folder)
+        prints = record["fingerprints"] | record["reads"]
+        identity = record["settings"] | {what: f"#{value[:8]}" for what, value in prints.items() if value}
         seed = identity.pop("seed")
-        arm = arms.setdefault(key, Arm(identity, name))
-        arm.identity, arm.name = identity | arm.identity, arm.name or name
+        key = digest(identity, prints, record["code"], record["cached_runs"])
+        arm = arms.setdefault(key, Arm(identity, name, code=record["code"]))
+        arm.name = arm.name or name
+        arm.marks += marks_of(record)
         if state != "finished":
             arm.others.append(state)
         elif arm.finished.setdefault(seed, folder) != folder:
@@ -61,6 +74,18 @@ def choose_baseline(arms: list[Arm], wanted: str | None) -> Arm:
     if len(matches) != 1:
         raise InputError(f"--baseline={wanted} fits {len(matches)} arms. {suggest(wanted, (arm.name for arm in arms))}")
     return matches[0]
+
+
+def marks_of(record: dict[str, Any]) -> list[str]:
+    return ["code changed"] * bool(record["accepted_code_changes"]) + ["trained wrongly"] * bool(record["flaws"])
+
+
+def _read_identity(folder: RunFolder) -> dict[str, Any]:
+    folder.config()  # Refuses a format that this release does not know.
+    record = folder.identity()
+    if not isinstance(record["settings"].get("seed"), int):
+        raise InputError(f"{folder.identity_file} has no seed, so it is damaged. Restore it from a copy.")
+    return record
 
 
 def _found(roots: list[Path]) -> dict[Path, tuple[RunFolder, str, str]]:
@@ -89,7 +114,7 @@ def _find_runs(root: Path) -> Iterator[tuple[RunFolder, str, str]]:
 
 def _name(arms: list[Arm]) -> None:
     started = [arm for arm in arms if arm.identity]
-    for key in sorted({key for arm in started for key in arm.identity}):
+    for key in sorted({key for arm in started for key in arm.identity} - set(_DERIVED)):
         # An absent section is a difference. An absent option is not: its plugin's name already shows that.
         absence_counts = key == "init_from" or (key.endswith(".name") and key.count(".") == 1)
         holders = [arm for arm in started if absence_counts or key in arm.identity]
@@ -97,15 +122,28 @@ def _name(arms: list[Arm]) -> None:
         if len(set(values)) > 1:
             for arm, value in zip(holders, values, strict=True):
                 arm.differences.append(f"{key}={value}")
+    _tell_code_apart(started)
     names = [arm.name for arm in arms]
     for arm in started:
         if not arm.name or names.count(arm.name) > 1:
             arm.name = " ".join(filter(None, [arm.name, *arm.differences])) or "all runs"
-    # What is left, such as a plugin edited in some runs only, is told apart by the whole identity.
+    # What is left is told apart by the whole identity.
     names = [arm.name for arm in arms]
     for arm in started:
         if names.count(arm.name) > 1:
-            arm.name += f" #{digest(arm.identity)[:6]}"
+            arm.name += f" #{digest(arm.identity, arm.code)[:6]}"
+
+
+def _tell_code_apart(arms: list[Arm]) -> None:
+    """Arms with other plugins have other files, which is no difference. Another version of one file is."""
+    files = [{name: value for name, value in arm.code.items() if name.endswith(".py")} for arm in arms]
+    engines = [
+        digest({name: value for name, value in arm.code.items() if name.startswith("framework")}) for arm in arms
+    ]
+    edited = sorted({name for own in files for name in own if len({each[name] for each in files if name in each}) > 1})
+    if edited or len(set(engines)) > 1:
+        for arm, engine, own in zip(arms, engines, files, strict=True):
+            arm.differences.append(f"code=#{digest(engine, [own.get(name) for name in edited])[:6]}")
 
 
 def _as_text(value: Any) -> str:

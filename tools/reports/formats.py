@@ -89,7 +89,7 @@ def _alignment(table: Table | Grid) -> str:
 
 def _row_cells(row: Row) -> list[str]:
     return [
-        " ".join(row.arm.split()),
+        " ".join(row.arm.split()) + (f" ({row.marks})" if row.marks else ""),
         "-" if row.seeds is None else str(row.seeds),
         _spread(row.last_mean, row.last_deviation),
         _spread(row.best_mean, row.best_deviation),

@@ -8,6 +8,7 @@ import numpy as np
 
 from framework import RunFolder
 
+from .arms import marks_of
 from .charts import COLOURS, WIDTH, Curve, chart, stroke
 from .formats import html_table
 from .table import Grid
@@ -19,7 +20,12 @@ ROW, NAMES, COUNTS = 15, 190, 70
 def search_table(searches: Sequence[RunFolder]) -> Grid:
     rows = [[*HEADINGS, "Accuracy before", "Accuracy after"]]
     for name, folder in _named(searches).items():
-        row = [name, folder.identity()["settings"]["pruner.name"], str(len(folder.rounds()))]
+        record = folder.identity()
+        row = [
+            name + "".join(f" ({mark})" for mark in marks_of(record)),
+            record["settings"]["pruner.name"],
+            str(len(folder.rounds())),
+        ]
         if folder.status() == "finished":
             ends = folder.summary()["before"], folder.summary()["after"]
             row += [str(end[key]) for key in ("macs", "parameters") for end in ends]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from .arms import Arm
+from .arms import MARKS, Arm
 from .intervals import half_width
 from .metrics import Metric
 
@@ -31,6 +31,7 @@ class Row:
     macs: int | None
     train_seconds: float | None
     not_counted: str
+    marks: str
     # The mean and the deviation of each metric that was asked for.
     shown: list[tuple[float | None, float | None]] = field(default_factory=list)
 
@@ -58,6 +59,7 @@ def make_table(arms: list[Arm], baseline: Arm, metrics: Sequence[Metric] = ()) -
         "The difference is of last epochs, paired by seed, with Student's 95% interval."
     )
     caption += " A further metric is its last logged value." if metrics else ""
+    caption += "".join(f" {meaning}" for mark, meaning in MARKS.items() if any(mark in arm.marks for arm in arms))
     rows = [replace(_row(arm, baseline), shown=[_last_values(arm, metric) for metric in metrics]) for arm in arms]
     return Table(rows + _teacher_rows(arms, len(metrics)), caption, metrics)
 
@@ -88,7 +90,7 @@ def _teacher_rows(arms: list[Arm], columns: int) -> list[Row]:
 
 
 def _chooser(arm: Arm) -> str:
-    return "held-out data" if arm.identity["holdout"] or "the validation data" in arm.identity else "the test set"
+    return "held-out data" if arm.identity["holdout"] or "validation_data" in arm.identity else "the test set"
 
 
 def _row(arm: Arm, baseline: Arm) -> Row:
@@ -116,6 +118,7 @@ def _row(arm: Arm, baseline: Arm) -> Row:
             f"{count} {state if state in ('diverged', 'failed') else f'unfinished ({state})'}"
             for state, count in sorted(collections.Counter(arm.others).items())
         ),
+        marks=", ".join(f"{count} {mark}" for mark, count in sorted(collections.Counter(arm.marks).items())),
     )
 
 

@@ -13,6 +13,8 @@ class Run:
     folder: RunFolder
     # The flags of framework.main, apart from --workdir.
     flags: tuple[str, ...]
+    # Such a run is started even if it has finished, to record that its change of code is accepted.
+    has_other_code: bool = False
 
     @property
     def log_file(self) -> Path:

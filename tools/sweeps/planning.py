@@ -67,7 +67,7 @@ def _within_a_wrapper(config: Mapping[str, Any], key: str) -> str:
     return found[0] if found else ""
 
 
-def validated_runs(spec: str, arms: Arms, seeds: int, root: Path) -> list[Run]:
+def validated_runs(spec: str, arms: Arms, seeds: int, root: Path, accept_code_change: bool = False) -> list[Run]:
     """Ordered by seed, so that an unfinished sweep can already compare all its arms."""
     if len(arms) * seeds > MAX_RUNS:
         raise InputError(f"{len(arms) * seeds} runs are above the limit of {MAX_RUNS:,}. Use fewer seeds.")
@@ -78,18 +78,19 @@ def validated_runs(spec: str, arms: Arms, seeds: int, root: Path) -> list[Run]:
         try:
             config = config_from_flags(spec, overrides)
             dataset = datasets.get(repr(config["dataset"])) or framework.Experiment(config).stored_dataset
-            experiment, datasets = framework.Experiment(config, dataset), {repr(config["dataset"]): dataset}
+            experiment = framework.Experiment(config, dataset, accept_code_change=accept_code_change)
+            datasets = {repr(config["dataset"]): dataset}
             identity = experiment.identity.digest  # Unlike a check, this caches what it finds out about a bank.
             for seed in range(config["seed"], config["seed"] + seeds):
-                flags = (f"--config.{key}={value}" for key, value in (overrides | {"seed": str(seed)}).items())
-                run = Run(
-                    arm, seed, RunFolder(root / _folder_name(arm, arms) / f"seed{seed}"), (f"--config={spec}", *flags)
+                flags = [f"--config.{key}={value}" for key, value in (overrides | {"seed": str(seed)}).items()]
+                flags += ["--accept_code_change"] if accept_code_change else []
+                folder, changes = RunFolder(root / _folder_name(arm, arms) / f"seed{seed}"), []
+                if seed == config["seed"] or folder.config_file.exists():
+                    seeded = experiment if seed == config["seed"] else experiment.replace(seed=seed)
+                    changes = framework.check(seeded, folder.path)["plan"]["code_changes"]
+                runs.append(
+                    (seed - config["seed"], Run(arm, seed, folder, (f"--config={spec}", *flags), bool(changes)))
                 )
-                if seed == config["seed"] or run.folder.config_file.exists():
-                    framework.check(
-                        experiment if seed == config["seed"] else experiment.replace(seed=seed), run.folder.path
-                    )
-                runs.append((seed - config["seed"], run))
                 heartbeat()
         except InputError as error:
             raise InputError(f"in the arm {arm}: {error}") from None

@@ -1,158 +1,152 @@
 """An identity: made from a config, stored as identity.json, and compared with a stored one."""
 
+import dataclasses
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import InputError
-from ...base.files import digest, file_digest
-from ...base.versions import IDENTITY
-from ...config.options import REQUIRED, FingerprintedByPlugin, Incidental, Option
-from ...config.registry import Plugin
-from ...config.resolve import ENGINE_OPTIONS, Config, walk
-from . import version_1
-from .code import Code, code_of_plugin
+from ...base.files import digest, file_digest, write_json
+from ...base.versions import CONFIG, IDENTITY
+from ...config.options import FingerprintedByPlugin, Incidental, Option
+from ...config.reads import present_digest
+from ...config.resolve import ENGINE_OPTIONS, Config, Key, Unresolved, walk
+from ...config.sources import Source
+from ..run_folder import RunFolder
 
-# Names of fingerprints.
-TEACHER, LAYERS = "the teacher", "the source of the model's layers"
-# These count through their networks' fingerprints, and are here for what those cannot cover.
-OTHER_LAYERS = "a layer of the teacher or of init_from"
-# It changes no weight, so it is compared but not hashed: a run keeps its folder when its dataset gains this split.
-VALIDATION = "the validation data"
-# The sections on which the evaluation of a trained network depends.
-EVALUATED = ("dataset", "model")
+# Stands among the settings for a path, which counts by its contents.
+A_FILE = "a file"
 
 
 @dataclass(frozen=True)
 class Identity:
-    """Settings by dotted key, and fingerprints by what they cover."""
+    """The settings and the fingerprints say which run it is. The code and the reads say what computed it."""
 
+    # By dotted key.
     settings: dict[str, Any]
-    # Only settings outside this set are hashed, so that a later release can add options and keep old runs' folders.
-    at_default: frozenset[str]
-    # None where there is nothing to fingerprint, as for a released plugin.
-    all_fingerprints: dict[str, str | None]
-    # The user's code, by the name of its fingerprint.
-    code: dict[str, list[Code]] = field(default_factory=dict)
+    at_default: list[str]
+    # Of the data, the stored networks and the files that options name, with "" for what the run has none of.
+    fingerprints: dict[str, str]
+    code: dict[str, str]
+    # Of the environment variables and the other files that plugins have read.
+    reads: dict[str, str]
+    # The folders of the runs that plugins took from the cache, such as a teacher's. None if they were not recorded.
+    cached_runs: list[str] | None
+    # Each with its `step` and what `changed`.
+    accepted_code_changes: list[dict[str, Any]] = field(default_factory=list)
+    # Why its result is wrong, if an earlier release trained it wrongly.
+    flaws: list[str] = field(default_factory=list)
+    # The files behind `code`, which are not stored here.
+    sources: Sequence[Source] = field(default=(), compare=False)
 
-    @classmethod
-    def of(
-        cls,
-        config: Config,
-        fingerprints: Mapping[str, str],
-        layers: Mapping[str, list[Code]],
-        for_evaluation: bool = False,
-    ) -> "Identity":
-        """`layers` is the code of custom layers, under LAYERS and OTHER_LAYERS."""
-        old = version_1.applies()
-        settings, at_default, code = {}, set(), dict(layers)
-        prints: dict[str, str | None] = dict(fingerprints)
-        keys = list(walk(config, ENGINE_OPTIONS, incidental_sections=old))
-        given_files = [
-            each.owner for each in keys if isinstance(each.schema, Option) and each.schema.holds_paths and each.value
-        ]
-        for key, value, schema, owner in keys:
-            counts = not for_evaluation or key.partition(".")[0] in EVALUATED
-            if isinstance(schema, Plugin):
-                settings[key], name = value, f"the source of {schema.kind} {schema.name}"
-                if counts and old:
-                    prints[name] = version_1.source_digest(schema)
-                elif counts:
-                    code[name] = [code_of_plugin(schema, schema in given_files)]
-            elif schema and _is_incidental(schema, owner, old):
-                continue
-            elif schema and schema.holds_paths and value:
-                if counts:
-                    prints[f"the contents of {key}"] = _contents(value, key, schema)
-            else:
-                settings[key] = json.loads(json.dumps(value, default=str))
-                if schema and schema.default is not REQUIRED and value == schema.default:
-                    at_default.add(key)
-        code = {name: [each for each in codes if each.digest] for name, codes in code.items()}
-        prints |= {name: digest([each.digest for each in codes]) if codes else None for name, codes in code.items()}
-        prints.pop(OTHER_LAYERS, None)
-        return cls(settings, frozenset(at_default), prints, code)
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return {name: value for name, value in self.all_fingerprints.items() if value is not None}
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.identity_file, IDENTITY.stamp({name: getattr(self, name) for name in _STORED}))
 
     @property
     def digest(self) -> str:
-        return _digest(self.settings, self.at_default, self.fingerprints)
+        return digest(self.settings, self.fingerprints, self.code, self.reads, self.cached_runs)
 
-    @property
-    def files(self) -> dict[Path, bytes]:
-        return {file: text for codes in self.code.values() for code in codes for file, text in code.files.items()}
+    def compare_settings(self, config: Config, replicas: int = 0) -> tuple[dict[str, Any], dict[str, str]]:
+        """The options that this run keeps, and by key how `config` differs from it all the same.
 
-    def to_json(self, resolved: dict[str, Any], earlier: "Identity | None" = None) -> dict[str, Any]:
-        """With the settings that were `resolved` at the start, and this identity by the `earlier` rules."""
-        return IDENTITY.stamp(
-            {
-                "settings": self.settings | resolved,
-                "at_default": sorted(self.at_default),
-                "fingerprints": self.fingerprints,
-                "values": self._values(),
-            }
-            | ({"version_1": {"digest": earlier.digest, "fingerprints": earlier.fingerprints}} if earlier else {})
+        It keeps those that both leave to a default that has changed since, and its micro-batch size if `config` states
+        none. With `replicas`, a size that it stated must be the one that follows from them.
+        """
+        settings, at_default = settings_of(config)
+        unstated = (key.key for key in counted_keys(config) if not key.is_stated and key.key in self.at_default)
+        kept = {key: self.settings[key] for key in unstated if self.settings[key] not in (settings[key], A_FILE)}
+        if not config["micro_batch_size"]:
+            is_free = not replicas or "micro_batch_size" in self.at_default
+            kept["micro_batch_size"] = (
+                self.settings["micro_batch_size"] if is_free else config["batch_size"] // replicas
+            )
+        lines, settings = {}, settings | kept
+        for key in sorted(settings.keys() | self.settings.keys()):
+            then, now = self.settings.get(key, "(unset)"), settings.get(key, "(unset)")
+            # An option that a plugin has gained or lost since makes no difference while it is left alone.
+            is_new = key not in self.settings and key in at_default
+            is_gone = key not in settings and (
+                key in self.at_default or isinstance(config.get(key.split(".")[0]), Unresolved)
+            )
+            if then != now and not is_new and not is_gone:
+                lines[key] = f"{key}: {then} in the run, {now} now"
+        return kept, lines
+
+    def other_fingerprints(self, now: Mapping[str, str]) -> list[str]:
+        return [f"{name}: changed" for name, then in self.fingerprints.items() if now.get(name, then) != then]
+
+    def present_reads(self) -> dict[str, str]:
+        return {name: present_digest(name) for name in self.reads}
+
+    def code_changes(self, now: "Identity") -> list[str]:
+        """What has changed since this run was computed. New code comes with a change of the old, which says enough."""
+        then = self.code | self.reads | {"the cached runs": self.cached_runs or []}
+        present = now.code | self.present_reads() | now.reads | {"the cached runs": now.cached_runs}
+        changed = [name for name in then if present.get(name) != then[name]]
+        return changed or sorted(present.keys() - then.keys())
+
+    def carried_on(self, now: "Identity", step: int, changes: Sequence[str]) -> "Identity":
+        """This run's identity once it goes on from `step` as `now` does."""
+        return dataclasses.replace(
+            now,
+            at_default=sorted({*now.at_default, *self.at_default} & now.settings.keys()),
+            reads=self.present_reads() | now.reads,
+            accepted_code_changes=[*self.accepted_code_changes, *[{"step": step, "changed": changes}] * bool(changes)],
         )
 
-    def differences(self, stored: Mapping[str, Any], unknown: Collection[str] = ()) -> list[str]:
-        """How this differs from a run's identity.json, apart from the settings and fingerprints in `unknown`."""
-        names = sorted((self.fingerprints.keys() | stored["fingerprints"].keys()) - set(unknown))
-        changed = [name for name in names if self.fingerprints.get(name) != stored["fingerprints"].get(name)]
-        return self.other_settings(stored, unknown) + [f"{name}: changed" for name in changed]
 
-    def other_settings(self, stored: Mapping[str, Any], unknown: Collection[str] = ()) -> list[str]:
-        lines = []
-        for key in sorted((self.settings.keys() | stored["settings"].keys()) - set(unknown)):
-            # A micro-batch size of 0 takes whatever the run recorded.
-            unstated = key in self.at_default and (key not in stored["settings"] or key == "micro_batch_size")
-            then, now = stored["settings"].get(key, "(unset)"), self.settings.get(key, "(unset)")
-            if then != now and not unstated:
-                lines.append(f"{key}: {then} in the run, {now} now")
-        return lines
-
-    def doubts(self, stored: Mapping[str, Any]) -> list[str]:
-        """Why a run with this very identity might still have had another result."""
-        lines = []
-        for name, codes in self.code.items():
-            owner = name.removeprefix("the source of ")
-            lines += [f"{owner} {phrase}" for code in codes for phrase in code.unseen]
-            if stored.get("values", {}).get(name, now := self._values().get(name)) != now:
-                lines.append(f"{owner} reads globals or captured variables that had other values then")
-        return list(dict.fromkeys(lines))
-
-    def _values(self) -> dict[str, str]:
-        return {name: digest([code.values for code in codes]) for name, codes in self.code.items() if codes}
+_STORED = [each.name for each in dataclasses.fields(Identity) if each.compare]
 
 
-def stored_digest(stored: Mapping[str, Any]) -> str:
-    """The digest that a run had when its identity.json, of version 2 or later, was written."""
-    return _digest(stored["settings"], stored.get("at_default", ()), stored["fingerprints"])
+class StoredRun(NamedTuple):
+    folder: RunFolder
+    identity: Identity
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "StoredRun | None":
+        """None if no run has begun in the folder."""
+        if not folder.config_file.is_file():
+            return None
+        CONFIG.read(folder.config_file, micro_batch_size=int)
+        record = folder.identity()
+        return cls(folder, Identity(*(record.get(name) for name in _STORED)))  # type: ignore[arg-type]
 
 
-def _digest(settings: Mapping[str, Any], at_default: Collection[str], fingerprints: Mapping[str, str]) -> str:
-    hashed = {name: value for name, value in fingerprints.items() if name != VALIDATION}
-    return digest({key: value for key, value in settings.items() if key not in at_default}, hashed)
+def counted_keys(config: Config) -> Iterator[Key]:
+    """Those that can change the result. A `Location` cannot where its plugin has a fingerprint of its own."""
+    for key in walk(config, ENGINE_OPTIONS):
+        mark = key.schema.mark(Incidental) if isinstance(key.schema, Option) else None
+        if not mark or (isinstance(mark, FingerprintedByPlugin) and key.owner and not key.owner.has_fingerprint):
+            yield key
 
 
-def _is_incidental(option: Option, owner: Plugin | None, old: bool) -> bool:
-    """A `Location` is incidental only in a kind of plugin that has a fingerprint."""
-    if option.mark(FingerprintedByPlugin) and owner and not owner.has_fingerprint and not old:
-        return False
-    return bool(option.mark(Incidental))
+def settings_of(config: Config) -> tuple[dict[str, Any], list[str]]:
+    """The settings by dotted key, and the keys that are at their defaults or whose plugin is gone."""
+    keys = list(counted_keys(config))
+    at_default = [
+        key for key, value, schema, *_ in keys if not schema or (isinstance(schema, Option) and value == schema.default)
+    ]
+    return {key.key: A_FILE if key.paths else _as_json(key.value) for key in keys}, at_default
 
 
-def _contents(value: Path | tuple[Path, ...], key: str, option: Option) -> str:
-    """Paths count by what they hold."""
-    if isinstance(value, tuple):
-        return digest([_contents(path, key, option) for path in value])
-    if not value.exists() and not option.mark(FingerprintedByPlugin):
-        raise InputError(f"{key} is {value}, which does not exist. Correct the path.")
-    if value.is_file():
-        return file_digest(value)
-    files = sorted(file for file in value.rglob("*") if file.is_file())
-    return digest([(str(file.relative_to(value)), file_digest(file)) for file in files])
+def contents_of_paths(config: Config) -> dict[str, str]:
+    """By the key of each option that names files."""
+    return {key.key: _contents(key.value, key) for key in counted_keys(config) if key.paths}
+
+
+def _contents(path: Path | tuple[Path, ...], key: Key) -> str:
+    if isinstance(path, tuple):
+        return digest([_contents(each, key) for each in path])
+    if path.is_file():
+        return file_digest(path)
+    if not path.exists() and isinstance(key.schema, Option) and not key.schema.mark(FingerprintedByPlugin):
+        raise InputError(f"{key.key} is {path}, which does not exist. Correct the path.")
+    return digest(
+        [(str(file.relative_to(path)), file_digest(file)) for file in sorted(path.rglob("*")) if file.is_file()]
+    )
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))

@@ -1,104 +1,86 @@
-"""Following a function to everything that it can read in memory."""
+"""What a function or class reads in memory, which its file does not show: a global that a script has set, say."""
 
 import contextlib
 import dis
 import hashlib
 import os
+import sys
+import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from ...base.files import digest
-from ...config.sources import Namespace, home_of, is_users, source_of
+from ...config.sources import Source, home_of, is_users, source_of, sources_behind, sources_of
 from .configs import config_of
 
 MAX_OBJECTS = 200_000
 
 
-class Reading:
-    """A digest of a definition, of the globals and captured variables that it names, and so on from those.
+class Values:
+    """A `digest` of the globals and captured variables that a definition names, and so on from those.
 
-    Code without a file counts by its bytecode. A library's functions and classes count by name.
+    Code without a file, as in a notebook, counts by its bytecode, and so does all of the user's `by_bytecode`. What it
+    reads and cannot be looked into is never the same twice. `sources` has the user's files that were met.
     """
 
-    def __init__(self, definition: Any) -> None:
-        # Where the definitions that have files are, as arguments of `sources_of`.
-        self.homes: list[tuple[Namespace, str | None]] = []
-        # The names that the code without a file uses.
-        self.words: set[str] = set()
-        # What that code imports within its functions.
-        self.imports: list[str] = []
-        # What could not be looked into.
-        self.opaque: list[str] = []
+    def __init__(self, definition: Any, by_bytecode: bool = False) -> None:
+        self.sources: list[Source] = []
+        self._by_bytecode = by_bytecode
+        unknown = "" if source_of(home_of(definition)) else uuid.uuid4().hex
         hasher, pending = hashlib.sha256(), [definition]
-        # Holding each object keeps its id its own.
-        seen: dict[int, tuple[int, Any]] = {}
-        for _ in range(MAX_OBJECTS):
-            if not pending:
-                break
+        seen: dict[int, Any] = {}  # Holding each object keeps its id its own.
+        while pending and len(seen) < MAX_OBJECTS:
             value = pending.pop()
-            if isinstance(value, int | float | complex | str | bytes | None) or value is ...:
+            if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith("/")):
+                value = Path(value).name  # A file counts by its contents, when it is read.
+            if isinstance(value, int | float | complex | str | bytes | None):
                 hasher.update(f"{value!r}\n".encode())
-            elif id(value) in seen and not isinstance(value, tuple | frozenset):
-                hasher.update(f"as {seen[id(value)][0]}\n".encode())
-            else:
-                if not isinstance(value, tuple | frozenset):
-                    seen[id(value)] = len(seen), value
-                parts = self._parts(value)
+            elif id(value) not in seen or isinstance(value, tuple | frozenset):
+                seen[id(value)] = value
+                try:
+                    parts = self._parts(value)
+                except Exception:  # Any object may refuse, in its own way.
+                    parts = [unknown]
                 hasher.update(f"{type(value).__name__} of {len(parts)}\n".encode())
                 pending += reversed(parts)
-        else:
-            self.opaque.append(f"more than {MAX_OBJECTS:,} objects")
-        self.digest = hasher.hexdigest()
+        self.digest = digest(hasher.hexdigest(), pending and unknown)
 
     def _parts(self, value: Any) -> list[Any]:
-        if type(value) in (tuple, list):
-            return list(value)
-        if type(value) is dict:
-            return list(value.items())
+        if type(value) in (tuple, list, dict):
+            return list(value.items() if isinstance(value, dict) else value)
         if isinstance(value, set | frozenset):
             return sorted(value, key=repr)
-        if isinstance(value, CodeType):
-            return instructions(value)
         if isinstance(value, ModuleType):
-            self.homes += [(vars(value), None)] if _is_users(vars(value)) else []
-            return [] if _is_users(vars(value)) else [value.__name__]
-        if isinstance(value, FunctionType | type):
-            return self._definition(value)
-        try:
+            self.sources += sources_of(vars(value)) if _is_users(value) else []
+            return [] if _is_users(value) else [value.__name__]
+        if not isinstance(value, FunctionType | type):
             return _contents(value)
-        except Exception:  # Any object may refuse, in its own way.
-            self.opaque.append(f"an object of the type {type(value).__name__}")
-            return []
-
-    def _definition(self, value: FunctionType | type) -> list[Any]:
-        namespace, name = home_of(value)
-        wrapped = vars(value).get("__wrapped__")
         if is_librarys(value):
-            return [value.__qualname__, wrapped]
-        has_file = source_of(namespace) is not None
-        self.homes += [(namespace, name)] if has_file else []
+            return [value.__qualname__, vars(value).get("__wrapped__")]
+        self.sources += (files := sources_of(home_of(value)))
         if isinstance(value, type):
-            members = [(key, member) for key, member in vars(value).items() if _is_telling(key, member)]
-            return [*value.__bases__, *members]
-        names = list(dict.fromkeys(_names(value.__code__)))
-        self.words.update(() if has_file else names)
-        read = [value.__globals__[name] for name in _globals(value.__code__) if name in value.__globals__]
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # Not yet assigned.
-                read.append(cell.cell_contents)
-        modules = [vars(each) for each in read if isinstance(each, ModuleType) and _is_users(vars(each))]
-        self.imports += [] if has_file else _imports(value.__code__)
-        read += [module[name] for module in modules for name in names if name in module]
-        return [None if has_file else value.__code__, value.__defaults__, value.__kwdefaults__, *read]
+            return [*value.__bases__, *(each for each in vars(value).items() if _is_telling(*each))]
+        self.sources += [] if files else sources_behind(list(_imports(value.__code__)))
+        own = bytecode(value.__code__) if self._by_bytecode or not files else None
+        return [own, value.__defaults__, value.__kwdefaults__, *_read_by(value)]
 
 
-def instructions(code: CodeType) -> list[Any]:
-    """Bytecode without its file, its lines and its docstring."""
-    steps = [(step.opname, step.argval) for step in dis.get_instructions(code) if step.opname != "NOP"]
-    return [code.co_argcount, code.co_varnames, *steps]
+def bytecode(code: CodeType) -> str:
+    """A digest without its file, its lines and its docstring."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+
+    def argument(step: dis.Instruction) -> Any:
+        if step.opcode in dis.hasjrel:
+            return sum(each.offset < step.argval for each in steps)
+        if isinstance(step.argval, frozenset):
+            return sorted(map(repr, step.argval))
+        return bytecode(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval)
+
+    return digest(code.co_argcount, code.co_varnames, [(step.opname, argument(step)) for step in steps])
 
 
 def inner_code(code: CodeType) -> Iterator[CodeType]:
@@ -109,34 +91,34 @@ def inner_code(code: CodeType) -> Iterator[CodeType]:
             yield from inner_code(constant)
 
 
-def _names(code: CodeType) -> list[str]:
-    return [name for each in inner_code(code) for name in each.co_names]
-
-
-def _globals(code: CodeType) -> list[str]:
-    steps = (step for each in inner_code(code) for step in dis.get_instructions(each))
-    return list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
-
-
-def _imports(code: CodeType) -> list[str]:
-    names = []
-    for each in inner_code(code):
-        for step in dis.get_instructions(each):
-            if step.opname == "IMPORT_NAME":
-                names.append(module := step.argval)
-            elif step.opname == "IMPORT_FROM":
-                names.append(f"{module}.{step.argval}")
-    return names
-
-
 def is_librarys(definition: Any) -> bool:
-    namespace = home_of(definition)[0]
-    is_notebook = namespace.get("__name__") == "__main__" or not namespace.get("__spec__")
-    return not _is_users(namespace) and not is_notebook
+    home = home_of(definition)
+    is_notebook = home.get("__name__") == "__main__" or not home.get("__spec__")
+    return not is_notebook and not is_users(home.get("__file__") or "<frozen>")
 
 
-def _is_users(namespace: Namespace) -> bool:
-    return isinstance(file := namespace.get("__file__"), str) and is_users(file)
+def _is_users(module: Any) -> bool:
+    return isinstance(module, ModuleType) and is_users(vars(module).get("__file__") or "<frozen>")
+
+
+def _imports(code: CodeType) -> Iterator[str]:
+    for step in (step for each in inner_code(code) for step in dis.get_instructions(each)):
+        if step.opname == "IMPORT_NAME":
+            yield (module := step.argval)
+        elif step.opname == "IMPORT_FROM":
+            yield f"{module}.{step.argval}"
+
+
+def _read_by(function: FunctionType) -> list[Any]:
+    """Its globals, its captured variables, the user's modules that it imports, and what it names in those modules."""
+    steps = [step for code in inner_code(function.__code__) for step in dis.get_instructions(code)]
+    read = [function.__globals__.get(step.argval) for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Not yet assigned.
+            read.append(cell.cell_contents)
+    read += filter(_is_users, map(sys.modules.get, _imports(function.__code__)))
+    names = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")]
+    return read + [vars(module).get(name) for module in filter(_is_users, read) for name in names]
 
 
 def _is_telling(key: str, member: Any) -> bool:
@@ -145,8 +127,6 @@ def _is_telling(key: str, member: Any) -> bool:
 
 
 def _contents(value: Any) -> list[Any]:
-    if isinstance(value, os.PathLike):
-        return [os.fspath(value)]
     if isinstance(value, np.ndarray | np.generic):
         return [value.tolist() if value.dtype.hasobject else digest(np.asarray(value))]
     if isinstance(value, property):
@@ -155,8 +135,8 @@ def _contents(value: Any) -> list[Any]:
         return [np.asarray(value.numpy())]
     if hasattr(type(value), "get_config"):  # Keras pickles its objects as zips, which hold the time.
         return [type(value), config_of(value), value.get_weights() if hasattr(value, "get_weights") else None]
-    for attribute in ("python_function", "__wrapped__", "func"):
-        if isinstance(inner := getattr(value, attribute, None), FunctionType) and not hasattr(value, "args"):
+    for attribute in ("python_function", "__wrapped__"):
+        if isinstance(inner := getattr(value, attribute, None), FunctionType):
             return [inner]
     reduced = value.__reduce_ex__(4)
     return [reduced] if isinstance(reduced, str) else [list(p) if isinstance(p, Iterator) else p for p in reduced]

@@ -41,7 +41,7 @@ def at(config, key):
 def test_flags_mean_what_they_plainly_say(key, text, value):
     config = tiny(schedule="step", loss="multi_view_kd", teacher=BANK, mix={"name": "mixup", "alpha": 1})
     resolved = at(resolve_config(config, {key: text}), key)
-    assert resolved == value and type(resolved) is type(value)
+    assert resolved == value and (isinstance(value, dict) or type(resolved) is type(value))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,12 @@ def test_identity_follows_contents_not_places():
     for name in ("data.npz", "bank.npy"):
         shutil.copy(REFERENCE / name, name)
     original = identity()
-    assert identity(**moved, replicas=2, eval_batch_size=3, log_every_steps=9, checkpoint_every_steps=2) == original
+    assert (
+        identity(
+            **moved, replicas=2, micro_batch_size=16, eval_batch_size=3, log_every_steps=9, checkpoint_every_steps=2
+        )
+        == original
+    )
     np.save("bank.npy", 2 * np.load("bank.npy"))
     np.savez("data.npz", **DATA | {"x_test": DATA["x_test"] ^ 1})
     changes = [{"seed": 1}, {"micro_batch_size": 8}, {"precision": "bfloat16"}, *({key: moved[key]} for key in moved)]
@@ -139,7 +144,6 @@ FLAGS = "--config.epochs=3\n--config.dataset.path=my data/é.npz\n"
     [
         FLAGS.encode(),
         FLAGS.encode("utf-8-sig"),
-        FLAGS.encode("utf-16"),
         FLAGS.replace("\n", " \r\n\r\n").encode(),
         FLAGS.replace("\n", " \\\n  ").encode(),
         FLAGS.replace("\n", " ").encode(),
@@ -148,7 +152,7 @@ FLAGS = "--config.epochs=3\n--config.dataset.path=my data/é.npz\n"
         FLAGS.replace("\n", "  # don't pass --config.seed=7\n").encode(),
         FLAGS.replace("\n", ' # the "paper" has --mode=check\n').encode(),
         FLAGS.replace("=", "=\u201c").replace("\n", "\u201d\n").encode(),
-        b"# caf\xe9\n// note\n" + FLAGS.encode(),
+        "# café\n// it's a note\n".encode() + FLAGS.encode(),
     ],
 )
 def test_flag_files_as_people_save_them(data):
@@ -167,12 +171,20 @@ def test_bad_flag_files(text, message):
         expand_flagfiles(["--flagfile=flags"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_flag_file_in_another_encoding_is_refused_as_that(encoding):
+    Path("flags").write_text(FLAGS, encoding)
+    with refused("flags is not UTF-8"):
+        expand_flagfiles(["--flagfile=flags"])
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ('--sbatch="--gpus=1 --time=4:00:00" --slurm', ["--sbatch=--gpus=1 --time=4:00:00", "--slurm"]),
         ("--sbatch '--gpus=1 --mem=4G' # why", ["--sbatch=--gpus=1 --mem=4G"]),
         ('"--workdir=a --b"', ["--workdir=a --b"]),
+        ("--workdir=#1\\a\\\n--config=b\\ --mode=eval \\", ["--workdir=#1\\a\\", "--config=b\\", "--mode=eval"]),
         ("--workdir=bob's#1  # isn't new", ["--workdir=bob's#1"]),
         ('--workdir="a # b" --vary=loss.mask=true,false', ["--workdir=a # b", "--vary=loss.mask=true,false"]),
         ("--config.features=['a', 'b'] --workdir=C:\\runs", ["--config.features=['a', 'b']", "--workdir=C:\\runs"]),

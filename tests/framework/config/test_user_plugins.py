@@ -7,7 +7,7 @@ import pytest
 
 import framework
 from framework.config import discovery
-from tests.support import ROOT, command, config_flag, logged, refused, tiny
+from tests.support import ROOT, command, config_flag, logged, put_file, refused, tiny
 
 LOSS = """
 import tensorflow as tf
@@ -33,7 +33,8 @@ def test_a_folder_a_file_or_a_module(entry):
     sys.path += [str(Path("mine").absolute())] if entry == "my_loss" else []
     framework.train(tiny(plugins=[entry], loss="scaled"), "run", stop_at_step=1)
     assert logged("run") == pytest.approx([2 * 2.302585])
-    assert {path.name for path in Path("run/source").iterdir()} == {"my_loss.py", "my_constants.py"}
+    copies = {path.name: path.read_text() for path in Path("run/source").iterdir()}
+    assert copies["my_loss.py"] == LOSS and copies["my_constants.py"] == "SCALE = 2\n"
 
 
 def test_an_entry_point():
@@ -46,12 +47,13 @@ def test_an_entry_point():
     assert framework.resolve_config(tiny(loss="scaled"))["loss"] == {"name": "scaled", "extra": 1.0}
 
 
+@pytest.mark.slow
 def test_an_edited_helper_never_returns_the_old_number():
     write_plugin()
     framework.train(tiny(plugins=["mine"], loss="scaled"), "run")
     write_plugin(scale=30)
     done = command(config_flag(tiny(plugins=["mine"], loss="scaled")), "--workdir=run", status=2)
-    assert "the source of loss scaled: changed" in done.stderr
+    assert "changed: my_constants.py" in done.stderr
     framework.train(tiny(plugins=["mine"], loss="scaled"), "in this process", stop_at_step=1)
     assert logged("in this process") == pytest.approx([30 * 2.302585])
 
@@ -66,7 +68,7 @@ def test_an_edited_helper_never_returns_the_old_number():
     ],
 )
 @pytest.mark.parametrize("late", [False, True])
-def test_two_folders_each_get_their_own_neighbours(helper, late):
+def test_a_plugin_never_gets_another_folders_helper(helper, late):
     for name, rate in (("a", 0.25), ("b", 0.5)):
         Path(name, "my_package").mkdir(parents=True)
         files = {"my_helper": f"RATE = {rate}", "my_chain": "from my_helper import RATE", "my_package/__init__": ""}
@@ -78,10 +80,17 @@ def test_two_folders_each_get_their_own_neighbours(helper, late):
         )
         for file, text in files.items():
             Path(name, f"{file}.py").write_text(text)
+    with refused("b/plugin.py imports my_", "Rename"):
+        framework.Experiment(tiny(plugins=["a/plugin.py", "b/plugin.py"], schedule="b"))
+
+
+def test_two_packages_each_get_their_own_helper():
     for name, rate in (("a", 0.25), ("b", 0.5)):
-        experiment = framework.Experiment(tiny(plugins=["a/plugin.py", "b/plugin.py"], schedule=name))
-        assert {file.relative_to(Path.cwd()).parts[0] for file in experiment.identity.files} == {name}
-        assert experiment.schedule(0) == rate
+        plugin = "from framework import register\nfrom .helper import RATE\n"
+        plugin += f"register('schedule', '{name}')(lambda: lambda step: RATE)"
+        for file, text in {"__init__": "", "helper": f"RATE = {rate}", "plugin": plugin}.items():
+            put_file(f"{name}/{file}.py", text)
+    assert [framework.Experiment(tiny(plugins=["a", "b"], schedule=name)).schedule(0) for name in "ab"] == [0.25, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +119,7 @@ def manual():
     return page
 
 
+@pytest.mark.slow
 def test_the_manuals_first_command_learns(manual):
     flags = re.findall(r"--config\.([\w.]+)=(\S+)", manual.split("```sh")[1].split("```")[0])
     config = framework.resolve_config(framework.load_config("experiments/quickstart.py"), dict(flags))
@@ -117,6 +127,7 @@ def test_the_manuals_first_command_learns(manual):
     assert framework.train(config, "run")["final"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_manuals_other_examples_train(manual):
     common = {"plugins": ["my_plugins"], "dataset": "digits", "epochs": 3, "batch_size": 64, "log_every_steps": 11}
     methods = {

@@ -115,8 +115,8 @@ def test_the_verdict_is_cached_until_the_file_changes_and_the_scan_can_be_turned
     dataset = labelled(DATA["y_train"])
     np.save("bank.npy", np.load(REFERENCE / "bank.npy"))
     Bank(Path("bank.npy"), dataset)
-    (verdict,) = Path("cache/bank-scans").glob("*/verdict.json")
-    verdict.write_text('{"fault": null, "sha256": "as cached"}')
+    (verdict,) = Path("cache/scanned-banks").glob("*/scan.json")
+    verdict.write_text('{"sha256": "as cached"}')
     assert Bank(Path("bank.npy"), dataset).fingerprint == "as cached"
     np.save("bank.npy", np.load("bank.npy")[::-1])
     assert Bank(Path("bank.npy"), dataset, scan=False).count == 5

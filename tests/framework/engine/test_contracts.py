@@ -11,7 +11,7 @@ import tensorflow as tf
 import framework
 from framework import Loss, label_loss, on_views, register
 from framework.contracts import MicroBatchDraws
-from tests.support import DATA, command, group, logged, refused, released, saved, small, tiny
+from tests.support import DATA, command, documented, group, logged, refused, saved, small, tiny
 
 
 def in_order(**changes):
@@ -56,6 +56,7 @@ def test_a_skipped_update_writes_no_state():
     np.testing.assert_array_equal(saved("run")["memory/visits"], np.repeat([1, 0, 1, 0], 16))
 
 
+@pytest.mark.slow
 def test_a_module_trains_as_it_would_in_the_model():
     def head():
         kernel = keras.initializers.Constant(np.random.RandomState(0).normal(size=(10, 10)))
@@ -84,6 +85,7 @@ def test_a_module_trains_as_it_would_in_the_model():
     np.testing.assert_allclose(apart, group(saved("together"), "model"), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", [None, "small_net"])
 def test_a_peer_has_its_own_seed_and_is_evaluated_and_exported(peer):
     config = small(loss={"name": "mutual", "peer": peer}, epochs=1)
@@ -135,7 +137,7 @@ def test_a_network_that_is_not_listed_runs_in_inference_mode(listed):
         (lambda batch: batch.features["flat"], "not in Loss.student_features"),
         (lambda batch: batch.state["visits"], "not in Loss.statistics or Loss.memory"),
         (lambda batch: 1.0 if batch.epoch > 1 else 0.0, "tf.where"),
-        (lambda batch: keras.layers.Dropout(0.5)(batch.epoch), "the same numbers every step"),
+        (lambda batch: keras.layers.Dropout(0.5)(batch.epoch), "not among its modules"),
     ],
 )
 def test_a_beginners_mistake_is_named(term, message):
@@ -267,7 +269,8 @@ def test_a_model_and_a_teacher_cannot_each_be_made_from_the_other():
         framework.check(tiny(model="derived", teacher="ema"))
 
 
+@pytest.mark.slow
 def test_every_loss_runs_on_a_resnet_with_no_option_set():
-    for name in sorted(released("loss")):
+    for name in sorted(documented("loss")):
         plan = framework.check(tiny(model={"name": "resnet", "depth": 8}, loss=name, teacher="ema", batch_size=4))
         assert plan["config"]["loss"]["name"] == name

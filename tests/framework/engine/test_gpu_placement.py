@@ -9,7 +9,7 @@ from framework.config.registry import Plugin
 from framework.config.resolve import ENGINE_OPTIONS, resolve_config, walk
 from framework.run import experiment as experiments
 from tests.gpu_placement import DEVICE, StandIn, faults, placed_graph
-from tests.support import BANK, released, small, tiny
+from tests.support import BANK, documented, small, tiny
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
 
@@ -99,9 +99,10 @@ def faults_of_evaluation(experiment):
 def test_the_cases_have_every_plugin_that_runs_on_the_device(on_stand_in):
     keys = [key for case in CASES.values() for key in walk(resolve_config(small(**case)), ENGINE_OPTIONS)]
     used = {(key.schema.kind, key.schema.name) for key in keys if isinstance(key.schema, Plugin)}
-    assert not {(kind, name) for kind in ("model", "loss", "optimizer", "teacher") for name in released(kind)} - used
+    assert not {(kind, name) for kind in ("model", "loss", "optimizer", "teacher") for name in documented(kind)} - used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", ["off", "on"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_step_and_the_evaluation(on_stand_in, case, xla):

@@ -7,10 +7,10 @@ import pytest
 import framework
 from tests.support import (
     config_flag,
+    documented,
     finish,
     group,
     logged,
-    released,
     saved,
     small,
     start,
@@ -91,16 +91,23 @@ def assert_both_guarantees(config, tolerance=1e-5):
 
 
 def test_the_tables_are_complete():
-    assert set(LOSSES) == released("loss") and set(OPTIMIZERS) == released("optimizer")
+    assert set(LOSSES) == documented("loss") and set(OPTIMIZERS) == documented("optimizer")
 
 
 # Each loss with another optimizer, until both lists are used up.
-@pytest.mark.parametrize(("loss", "optimizer"), list(zip(LOSSES, [*OPTIMIZERS] * 2, strict=False)))
+@pytest.mark.parametrize(
+    ("loss", "optimizer"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] != "multi_view_kd"))
+        for pair in zip(LOSSES, [*OPTIMIZERS] * 2, strict=False)
+    ],
+)
 def test_two_replicas_equal_one_and_a_stop_loses_nothing(online, loss, optimizer):
     assert len(OPTIMIZERS) <= len(LOSSES) <= 2 * len(OPTIMIZERS)
     assert_both_guarantees(run(loss=section(LOSSES, loss), optimizer=section(OPTIMIZERS, optimizer), teacher=online))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"optimizer": "sam"}, {"xla": "on"}], ids=str)
 def test_the_methods_with_state(changes):
     assert_both_guarantees(everything_with_state(**changes))
@@ -109,17 +116,20 @@ def test_the_methods_with_state(changes):
         assert_close("whole", "plain", 1e-4)
 
 
+@pytest.mark.slow
 def test_the_parts_of_the_fast_recipe():
     augmentation = {"name": "crop_flip", "padding": 1, "alternate": True}
     assert_both_guarantees(run(model={"name": "airbench", "widths": [4]}, optimizer="muon", augmentation=augmentation))
 
 
+@pytest.mark.slow
 def test_the_methods_with_state_in_float16():
     """float16 amplifies the rounding of a sum without a bound. Two micro-batches have one sum in either order."""
     assert_both_guarantees(everything_with_state(precision="float16", micro_batch_size=8), tolerance=0)
     assert 0 < sum(logged("whole", key="skipped")) < 6
 
 
+@pytest.mark.slow
 def test_the_first_update_in_float16_is_split_as_exactly_as_in_float32():
     config = everything_with_state(precision="float16")
     for workdir, replicas in (("one", 1), ("two", 2)):
@@ -128,6 +138,7 @@ def test_the_first_update_in_float16_is_split_as_exactly_as_in_float32():
     assert_close("two", "one")
 
 
+@pytest.mark.slow
 def test_the_methods_with_state_on_two_workers():
     config = everything_with_state(evaluators=["calibration", "agreement"])
     flags = config_flag(config), "--workdir=run"

@@ -34,6 +34,7 @@ def ten_steps(config):
     return np.concatenate([losses, step.store.variables.weights.numpy(), step.store.variables.statistics.numpy()])
 
 
+@pytest.mark.slow
 def test_every_method_together_on_any_split_with_and_without_xla(online):
     config = small(views=2, loss="multi_view_kd", teacher=online, optimizer="sam", mix="mixup", micro_batch_size=4)
     first, *others = (
@@ -44,6 +45,7 @@ def test_every_method_together_on_any_split_with_and_without_xla(online):
     assert np.abs(ten_steps(config | {"replicas": 1, "micro_batch_size": 8}) - first).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_adapter_is_trained_and_checkpointed_but_not_exported(online):
     config = small(loss={"name": "fitnet", "feature": "stage1", "hint_weight": 1.0}, teacher=online, ema_decay=0.5)
     framework.train(config, "run", stop_at_step=0)
@@ -88,6 +90,7 @@ def test_any_sizes_match_numpy(case):
     assert final["top5_accuracy"] == np.mean((np.argsort(-probabilities)[:, :5] == labels[:, None]).any(1))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_micro_batch_size_on_other_hardware():
     framework.train(small(replicas=4), "elastic", stop_at_step=3)
     with refused("4 micro-batch", "3 replicas"):

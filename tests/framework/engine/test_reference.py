@@ -16,7 +16,10 @@ RUNS = [(case, xla, 1) for case in EXPECTED for xla in ("off", "on")] + [
 ]
 
 
-@pytest.mark.parametrize(("case", "xla", "replicas"), RUNS)
+@pytest.mark.parametrize(
+    ("case", "xla", "replicas"),
+    [pytest.param(*run, marks=[pytest.mark.slow] * (run[1] == "on" or run[2] == 4)) for run in RUNS],
+)
 def test_trajectory(case, xla, replicas):
     config = framework.load_config(f"{REFERENCE}/experiment.py:{case}")
     config.xla, config.replicas = xla, replicas

@@ -18,6 +18,7 @@ def after(steps, config, name="run"):
     return saved(name)
 
 
+@pytest.mark.slow
 def test_sam_with_rho_zero_is_its_base():
     plain = after(5, small(optimizer="adamw", micro_batch_size=8), "plain")
     sam = after(5, small(optimizer={"name": "sam", "rho": 0, "base": "adamw"}, micro_batch_size=8), "sam")
@@ -44,6 +45,7 @@ def test_clipping_scales_the_mean_gradient_to_the_norm():
     np.testing.assert_allclose(tight, free / np.linalg.norm(free) * 0.1 * 0.05, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["nesterov", "adamw"])
 def test_weight_decay_can_spare_norms_and_biases(optimizer):
     config = small(optimizer=optimizer, weight_decay=0.5)
@@ -71,6 +73,7 @@ def test_the_average_is_what_is_evaluated_and_exported():
     assert final["loss"] != final["raw_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_follows_float32(precision):
     framework.train(small(optimizer="sam"), "full")
@@ -80,6 +83,7 @@ def test_mixed_precision_follows_float32(precision):
     assert {layer.dtype_policy.name for layer in layers} == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", ["off", "on"])
 @pytest.mark.parametrize("which_pass", ["first", "second"])
 def test_an_overflow_in_either_pass_skips_the_update(which_pass, xla):
@@ -166,6 +170,7 @@ def test_a_loss_that_breaks_the_contract_is_refused_before_training(terms, messa
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_the_fast_kernels_train_as_stock_keras_does():
     config = tiny(model={"name": "resnet", "depth": 8, "width": 0.25}, shuffle=False, weight_decay=0.01)
     model = framework.Experiment(config).student.model
@@ -213,6 +218,7 @@ def test_max_pooling_is_deterministic_under_xla_and_breaks_ties_as_keras_does(wi
         np.testing.assert_array_equal(ours, stock)
 
 
+@pytest.mark.slow
 def test_the_imagenet_stem_trains_with_a_gpus_defaults():
     config = tiny(model={"name": "resnet", "depth": 8, "stem": "7x7", "width": 0.25})
     compiled, plain = (group(after(2, config | {"xla": xla}, xla), "model") for xla in ("on", "off"))

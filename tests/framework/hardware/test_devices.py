@@ -104,6 +104,7 @@ def test_the_set_up_installs_cuda_where_there_is_a_driver(monkeypatch):
     assert "'.[dev,gpu]'" in plan() and "'.[dev]'" in plan("GPU=no")
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_say_when_there_is_no_gpu():
     assert "finds no GPU on this machine, so nothing was checked" in command(module="tests.gpu", status=1).stderr
 

@@ -14,9 +14,10 @@ import pytest
 
 from tests.support import ROOT, command, config_flag, environment, finish, kd_sam, start, tf_configs, tiny, wait_until
 
-pytestmark = pytest.mark.skipif(
+needs_slurm = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "munged"])), reason="needs Slurm, and root"
 )
+pytestmark = [pytest.mark.slow, needs_slurm]
 
 CONFIGURATION = """
 ClusterName=local
@@ -78,17 +79,21 @@ def cluster(monkeypatch):
 def test_a_two_task_job_is_signalled_requeued_and_ends_with_the_same_weights(cluster):
     flag = config_flag(kd_sam(schedule="stalling"))
     run = [sys.executable, "-m", "framework.main", flag, "--workdir=run"]
-    job = slurm("sbatch", "--parsable", "-n2", "-o", "job.log", ROOT / "tools/requeue.sbatch", *run, STALL_AT="5")
+    job = slurm(
+        "sbatch",
+        "--parsable",
+        "-n2",
+        "-o",
+        "job.log",
+        ROOT / "tools/requeue.sbatch",
+        *run,
+        "--config.schedule.stall_at=5",
+    )
     wait_until(Path("stalled").exists)
     slurm("scancel", "--signal=USR1", job)
     unbroken = [start(flag, "--workdir=whole", TF_CONFIG=config) for config in tf_configs(2)]
     expected = json.loads(next(iter([finish(process).stdout for process in unbroken])))
-
-    def finished():
-        Path("stalled").unlink(missing_ok=True)
-        return Path("run/summary.json").exists()
-
-    wait_until(finished)
+    wait_until(Path("run/summary.json").exists)
     wait_until(lambda: not slurm("squeue", "-h"))
     assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
     assert "Restarts=1" in slurm("scontrol", "show", "job", job)

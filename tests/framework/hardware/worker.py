@@ -24,4 +24,3 @@ if __name__ == "__main__":
     (reduction,) = (each for each in graph.get_operations() if each.type.startswith("Collective"))
     print(reduction.get_attr("communication_hint").decode())
     print(repr(framework.on_chief(lambda: RESULT)), flush=True)
-    framework.on_chief(lambda: sys.stdout)

@@ -122,6 +122,7 @@ def test_the_cut_network_computes_what_the_masked_one_does(seed):
     np.testing.assert_allclose(tried, with_batch_statistics(cut), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "count", "uses"),
     [
@@ -137,7 +138,7 @@ def test_every_layer_of_the_shipped_families_can_be_cut_and_a_student_takes_the_
     config = {"dataset": "digits", "model": model}
     experiment = framework.Experiment(config)
     groups = Groups(experiment.student.model, (8, 8, 1))
-    assert len(groups.all) == count and not groups.obstacles
+    assert len(groups.all) == count and not groups.uncut_layers
     assert {name: groups.all[name].uses for name in uses} == uses
     cut = with_channels(groups, random_masks(groups, 0))
     cut.save("cut.keras")
@@ -146,6 +147,7 @@ def test_every_layer_of_the_shipped_families_can_be_cut_and_a_student_takes_the_
     np.testing.assert_array_equal(student.model(IMAGES[..., :1]), cut(IMAGES[..., :1]))
 
 
+@pytest.mark.slow
 def test_a_pruned_network_fills_only_a_model_of_the_width_that_it_had():
     config = {"dataset": "digits", "model": {"name": "mobilenet_v2", "width": 0.25}}
     groups = Groups(framework.Experiment(config).student.model, (8, 8, 1))
@@ -161,7 +163,7 @@ def test_layers_that_a_cut_cannot_pass_are_named_and_their_neighbours_are_still_
         [keras.Input(SHAPE), layers.Rescaling([1, 2, 3]), *stack, layers.Flatten(), layers.Dense(3)]
     )
     groups = Groups(model, SHAPE)
-    assert list(groups.all) == ["free", "also_free"] and groups.obstacles == ["norm (LayerNormalization)"]
+    assert list(groups.all) == ["free", "also_free"] and groups.uncut_layers == ["norm (LayerNormalization)"]
 
 
 def test_importance_is_the_slope_of_the_score_in_a_channels_scale():

@@ -93,6 +93,7 @@ def test_resizing_is_pillows(old, new):
     np.testing.assert_allclose(resized[0], np.stack([expected] * 3, -1), atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "feature"), [(16, (16, 16, 3)), (None, (8, 8, 3))])
 def test_a_teacher_of_another_or_of_any_size_keeps_its_features(size, feature):
     config = distilling(arrays(count=48), stored(nearest_colour(size=size)))

@@ -17,6 +17,8 @@ from framework.data.subsets import per_class
 from plugins.pruners.ekg import _to_try
 from tests.support import WatchedSplit, command, config_flag, refused, signal_self, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 EKG = {"name": "ekg", "keep": 0.6, "warmup_per_class": 16, "validation_per_class": 8, "batch_size": 48, "teachers": 3}
 
 
@@ -97,10 +99,11 @@ def test_a_search_that_is_stopped_and_killed_ends_on_the_same_network(config, se
     assert json.loads(command(*flags, "--stop_at_step=1").stdout) == {"rounds": 1}
     with refused("search", "--mode=prune"):
         framework.load_network("run")
-    process = start(*flags)
-    wait_until(lambda: len(folder.rounds()) > 1, process)
-    process.send_signal(signal.SIGKILL)
-    process.communicate()
+    with framework.locked(Path("run/.bank.npy.lock"), wait=False):  # So it cannot finish, however late the kill.
+        process = start(*flags)
+        wait_until(lambda: len(folder.rounds()) > 1, process)
+        process.send_signal(signal.SIGKILL)
+        process.communicate()
     assert not folder.summary_file.exists()
     command("--mode=prune", "--workdir=run", "--config.replicas=2")
     assert_same("run", search)

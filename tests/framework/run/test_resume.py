@@ -38,6 +38,7 @@ def assert_same_run(config, workdir="run"):
     assert without_timing(workdir) == without_timing("whole")
 
 
+@pytest.mark.slow
 def test_stops_in_mid_epoch_at_an_epochs_end_and_around_a_rate_drop():
     schedule = {"name": "step", "learning_rate": 0.05, "decay_points": [2]}
     config = kd_sam(schedule=schedule, log_every_steps=3, ema_decay=0.5, precision="float16")
@@ -48,13 +49,14 @@ def test_stops_in_mid_epoch_at_an_epochs_end_and_around_a_rate_drop():
     assert logged("run", key="learning_rate") == pytest.approx([0.05, 0.05, 0.035, 0.005])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("moment", "stopped_at"), [("start-up", 0), ("a step", 1), ("evaluation", 4)])
 def test_a_signal_at_any_moment_saves_and_loses_nothing(moment, stopped_at):
-    handler, waiting = signal.getsignal(signal.SIGINT), {moment}
+    handler = signal.getsignal(signal.SIGINT)
 
     def reach(place):
-        if place in waiting:
-            waiting.clear()
+        if place == moment and not Path("signalled").exists():
+            Path("signalled").touch()
             signal_self()
 
     @framework.register("schedule")
@@ -85,6 +87,7 @@ def test_the_last_few_and_the_best_are_kept():
     assert summary["best"]["step"] < 116 and steps_saved() == [summary["best"]["step"], 116, 120]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_and_no_step_is_logged_twice(notes):
     framework.train(small(), "run", stop_at_step=6)
     newest = Path("run/checkpoints/step_000000006.npz")
@@ -137,6 +140,7 @@ def test_a_mutated_checkpoint_is_read_right_or_refused():
     assert refusals > 200
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_harms_no_checkpoint(monkeypatch):
     framework.train(tiny(keep_checkpoints=1), "run", stop_at_step=2)
     before = snapshot("run/checkpoints")
@@ -164,6 +168,7 @@ def test_another_runs_folder_is_refused_with_the_difference_and_untouched():
         framework.train(tiny(), "run")
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_go_on_as_the_start_of_a_longer_one():
     summary = framework.train(small(), "run")
     assert framework.evaluate(small(init_from="run", seed=5)) | {"step": 8} == summary["final"]
@@ -173,6 +178,7 @@ def test_a_finished_run_can_go_on_as_the_start_of_a_longer_one():
         framework.train(small(), "longer")
 
 
+@pytest.mark.slow
 def test_an_experiment_can_be_trained_again_and_resumed_after_it_was_built():
     experiment = framework.Experiment(small(keep_every_epochs=1))
     assert len({framework.train(experiment, name)["weights_sha256"] for name in ("one", "two")}) == 1
@@ -191,6 +197,7 @@ def rewrite_tally(path, change):
     np.savez(path, progress=np.array(json.dumps(header)), **members)
 
 
+@pytest.mark.slow
 def test_a_release_may_log_more_names_or_fewer_than_a_stopped_run_did():
     config = tiny(loss="kd", teacher=BANK, log_every_steps=4)
     framework.train(config, "run", stop_at_step=2)
@@ -220,7 +227,7 @@ def test_a_side_file_of_the_wrong_shape_is_named(name, text):
         framework.train(tiny(), "run")
 
 
-@pytest.mark.parametrize(("name", "newer"), [("config.json", 2), ("identity.json", 3)])
+@pytest.mark.parametrize(("name", "newer"), [("config.json", 2), ("identity.json", 4)])
 def test_each_format_has_its_own_version_and_refuses_a_newer_one(name, newer):
     framework.train(tiny(), "run", stop_at_step=0)
     file = Path("run", name)

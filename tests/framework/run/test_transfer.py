@@ -15,6 +15,7 @@ from tests.support import command, encoded, picture, refused, tiny
 RESNET = {"name": "resnet", "depth": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [RESNET, "pretrained"])
 def test_a_new_head_keeps_everything_else_at_any_size(model):
     source = framework.Experiment(tiny(dataset=arrays(), model=RESNET, seed=7)).student
@@ -31,6 +32,7 @@ def test_a_new_head_keeps_everything_else_at_any_size(model):
     assert first.identity.fingerprints == other.identity.fingerprints
 
 
+@pytest.mark.slow
 def test_a_nested_network_is_fine_tuned_resumed_and_read_back():
     nested = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Rescaling(1 / 64, -2), nearest_colour(features=8)])
     config = tiny(dataset=folders([3, 4], size=12), model="pretrained", init_from=stored(nested), new_head=True)
@@ -60,7 +62,7 @@ def test_init_from_is_matched_by_name_or_refused():
     assert framework.Experiment(config).identity.digest != matched
     for mode in (framework.train, framework.evaluate):
         with refused("its class 0 is 'lion'", "new_head=true"):
-            mode(config, "run")
+            mode(config)
 
 
 def trained():
@@ -69,6 +71,7 @@ def trained():
     return config, framework.train(config, "run")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_evaluated_on_other_data_with_its_own_normalisation_and_classes(notes):
     config, _ = trained()
     other = folders([2, 0], root="other")
@@ -85,6 +88,7 @@ def test_a_finished_run_is_evaluated_on_other_data_with_its_own_normalisation_an
         framework.train(config | {"dataset": other}, "run")
 
 
+@pytest.mark.slow
 def test_predictions_are_those_of_evaluation_and_names_stay_text():
     for split in ("train", "val"):
         for number, name in enumerate(["=1+1", "007", "cat"] * 2):
@@ -126,6 +130,7 @@ def test_the_depth_of_16_bit_images_is_never_guessed():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"new_head": True}])
 def test_an_adapted_normalisation_survives_every_copy(changes):
     normalisation, images = keras.layers.Normalization(), draw(24, size=12)[0].astype("float32")

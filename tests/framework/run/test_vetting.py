@@ -21,6 +21,7 @@ def constant():
     return model
 
 
+@pytest.mark.slow
 def test_the_accuracy_is_logged_and_kept_and_the_scan_is_no_part_of_the_identity(notes):
     one_class_wrong = nearest_colour([*range(CLASSES - 1), 0])
     config = distilling(arrays(), stored(nearest_colour()), stored(one_class_wrong, "weaker.keras"))
@@ -58,14 +59,23 @@ def test_the_remedies_work():
     assert framework.train(distilling(arrays(), stored(mended)), "scaled")["teacher_accuracy"] == [1]
 
 
+@pytest.mark.slow
 def test_a_run_that_has_begun_still_resumes(notes):
     config = distilling(folders(), stored(constant(), names=[f"other {name}" for name in NAMES]))
     framework.train(config | {"teacher": config["teacher"] | {"scan": False}}, "run", stop_at_step=1)
     framework.check(config, "run")
     assert framework.train(config, "run")["steps"] == 6
-    assert "where chance is" in notes()
+    assert "is near chance" in notes()
 
 
+def test_a_run_that_has_begun_is_stopped_by_classes_in_another_order():
+    config = distilling(arrays(), stored(nearest_colour(AS_TEXT)))
+    framework.train(config | {"teacher": config["teacher"] | {"scan": False}}, "run", stop_at_step=1)
+    with refused("sorted as text"):
+        framework.train(config, "run")
+
+
+@pytest.mark.slow
 def test_a_bank_of_ours_is_judged_when_it_is_made_and_when_it_is_used(notes):
     base = tiny(dataset=arrays())
     framework.make_bank(framework.Experiment(base), [stored(nearest_colour(AS_TEXT))], Path("bank.npy"))

@@ -1,16 +1,19 @@
-"""Whatever in the user's code can change a result counts, and nothing else does."""
+"""Whatever in the code can change a result counts, and nothing else does."""
 
+import contextlib
 import importlib
 import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import framework
-from framework.config.syntax import syntax_of
-from tests.support import BANK, ROOT, command, config_flag, refused, tiny
+from framework.config import registry
+from framework.config.sources import syntax_digest
+from tests.support import BANK, REFERENCE, ROOT, command, config_flag, refused, tiny
 
 PLUGIN = """
 from framework import register
@@ -39,6 +42,7 @@ def experiment(**changes):
     [
         ("import my_near", "", "my_near.RATE", "mine__my_near"),
         ("", "import my_near", "my_near.RATE", "mine__my_near"),
+        ("import importlib", "name = 'my_' + 'near'", "importlib.import_module(name).RATE", "mine__my_near"),
         ("", "import my_chain", "my_chain.RATE", "mine__my_near"),
         ("", "from my_lab.rates import RATE", "RATE", "my_lab__rates"),
         ("", "from my_lab import rates", "rates.RATE", "my_lab__rates"),
@@ -56,7 +60,7 @@ def test_a_helper_counts_however_it_is_imported(top, late, rate, helper):
     first = experiment()
     before = first.identity.digest
     assert first.schedule(0) == 0.25 and experiment().identity.digest == before
-    assert b"RATE = 0.25" in first.identity.files.values()
+    assert b"RATE = 0.25" in [source.text for source in first.identity.sources]
     write(**{helper: "RATE = 0.125"})
     assert experiment().identity.digest != before and experiment().schedule(0) == 0.125
 
@@ -81,17 +85,14 @@ def other():
         (f'"""A docstring."""\n# A comment.\n{BASE}', False),
         (BASE.replace("def mine():", 'def mine(\n):\n    """Why."""').replace('"schedule"', "'schedule'"), False),
         (BASE.replace("\n", "\r\n").replace("0.1", "(1e-1)"), False),
-        ("import math" + BASE.replace("import math", ""), False),
-        (BASE + OTHER.replace("return helper", "return helper, os"), False),
-        (BASE + "\ndef get_config():\n    return {'log_every_steps': 3}", False),
-        (BASE + "\nif __name__ == '__main__':\n    done = print(3)", False),
+        (BASE + OTHER, True),
         (BASE + "\nif __name__ == '__main__':\n    RATE = 3", True),
         (BASE.replace("0.1", "0.2"), True),
         (BASE + "\nRATE *= 2", True),
         (BASE + "\ndef double():\n    global RATE\n    RATE = 2\n\ndouble()", True),
     ],
 )
-def test_only_what_the_plugin_runs_counts(text, counts):
+def test_a_file_counts_whole_without_its_comments_docstrings_and_formatting(text, counts):
     write(mine__my_plugin=BASE)
     before = experiment().identity.digest
     write(mine__my_plugin=text)
@@ -121,7 +122,7 @@ def test_the_digest_of_a_text_never_changes():
     text = (
         b"def f(x: int = 1, *, y=None):\n    return f'{x!r:>{y}} {y:.2f}{x:}', [z async for z in y], ..., b'', x[1:, 0]"
     )
-    assert syntax_of(text).digest[:16] == "9f479606b244c65a"
+    assert syntax_digest(text)[:16] == "9f479606b244c65a"
 
 
 CELLS = {
@@ -151,7 +152,7 @@ def run_cell(cell):
 @pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 def test_whatever_a_notebook_cell_reads_counts(cell):
     first, again, other = (run_cell(cell % rate).identity for rate in (0.25, 0.25, 0.5))
-    assert first.digest == again.digest != other.digest and not first.doubts({})
+    assert first.digest == again.digest != other.digest
 
 
 def test_a_cells_comments_do_not_count_and_its_modules_do():
@@ -164,34 +165,110 @@ def test_a_cells_comments_do_not_count_and_its_modules_do():
     assert run_cell(cell % "").identity.digest != before
 
 
-def test_an_object_that_cannot_be_seen_into_is_named_when_a_result_is_reused(notes):
+def test_a_cell_that_reads_what_cannot_be_looked_into_is_never_the_same():
     cell = "import threading\nh = threading.local()\nh.r = 0.1\ndef rate(): return h.r"
-    framework.train(run_cell(cell), "run")
-    assert "cannot show" not in notes()
-    framework.train(run_cell(cell), "run")
-    assert "schedule mine reads an object of the type _local" in notes()
+    framework.train(run_cell(cell), "run", stop_at_step=1)
+    with refused("schedule mine", "--accept_code_change"):
+        framework.train(run_cell(cell), "run")
+    assert framework.train(run_cell(cell), "run", accept_code_change=True)["steps"] == 8
 
 
-@pytest.mark.parametrize(
-    ("top", "rate", "doubt"),
-    [
-        ("import os", "float(os.environ['MY_RATE'])", "uses `environ`"),
-        ("", "float(open('rate').read())", "uses `open`"),
-        ("import types\nknobs = types.SimpleNamespace(rate=0.1)", "knobs.rate", "had other values then"),
-    ],
-)
-def test_what_a_file_reads_from_outside_is_named_when_a_result_is_reused(top, rate, doubt, notes, monkeypatch):
-    monkeypatch.setenv("MY_RATE", "0.1")
-    Path("rate").write_text("0.1")
-    write(mine__my_plugin=PLUGIN.format(top=top, late="", rate=rate))
+READINGS = {
+    "a variable": ("os.environ['MY_RATE']", "$MY_RATE"),
+    "a variable by getenv": ("os.getenv('MY_' + 'RATE')", "$MY_RATE"),
+    "a file": ("open('rate').read()", "rate"),
+    "a file through a library": ("np.loadtxt(Path('rate').absolute())", "rate"),
+}
+PLACES = {
+    "import": ("RATE = float(%s)", "", "RATE"),
+    "factory": ("", "rate = float(%s)", "rate"),
+    "late step": ("", "", "float(%s) if step > 5 else 0.1"),
+}
+
+
+@pytest.mark.parametrize(("reading", "name"), READINGS.values(), ids=READINGS)
+@pytest.mark.parametrize("place", PLACES)
+def test_what_a_plugin_reads_counts_whenever_it_reads_it(reading, name, place, monkeypatch):
+    top, late, rate = (text.replace("%s", reading) for text in PLACES[place])
+    top = f"import os\nimport numpy as np\nfrom pathlib import Path\n{top}"
+    write(mine__my_plugin=PLUGIN.format(top=top, late=late, rate=rate))
+
+    def train(value, workdir=None):
+        monkeypatch.setenv("MY_RATE", value)
+        Path("rate").write_text(value)
+        for module in [each for each in sys.modules if each.startswith("_stillhouse_user")]:
+            del sys.modules[module]  # As a new process would.
+        return framework.train(experiment(), workdir)
+
+    first = train("0.1")
+    (workdir,) = Path("runs").iterdir()
+    with refused("schedule mine" if place == "import" else name):
+        train("0.2", workdir)
+    assert train("0.2")["weights_sha256"] != first["weights_sha256"]
+    assert train("0.1") == first and len(list(Path("runs").iterdir())) == 2
+
+
+@pytest.mark.parametrize("kind", ["augmentation", "mix", "optimizer", "teacher"])
+def test_what_is_read_while_the_step_is_traced_counts(kind, monkeypatch):
+    gain = "float(os.environ['MY_GAIN'])"
+    made = {
+        "augmentation": f"Augmentation(lambda x, draws: tf.cast(x, 'float32') * {gain})",
+        "mix": f"lambda x, partners, draws: (x * {gain}, tf.ones(x.shape[0]))",
+        "optimizer": f"Optimizer(lambda w: [], lambda w, g, state, now: ([a - {gain} * b for a, b in zip(w, g)], []))",
+        "teacher": "type('T', (Teacher,), {'fingerprint': '', 'count': 1, 'predict': lambda self, w, v, s, f: "
+        f"TeacherOutputs({gain} * tf.ones([*v.shape[:2], 10, 1]))}})()",
+    }
+    header = "import os\nimport tensorflow as tf\nfrom framework import *\n"
+    write(my_plugin=f"{header}@register('{kind}')\ndef mine():\n    return {made[kind]}")
+    config = tiny(plugins=["my_plugin.py"], loss="kd" if kind == "teacher" else "cross_entropy", **{kind: "mine"})
+    monkeypatch.setenv("MY_GAIN", "0.1")
+    framework.train(config, "run", stop_at_step=1)
+    framework.train(config, "run", stop_at_step=2)
+    monkeypatch.setenv("MY_GAIN", "0.2")
+    with refused("$MY_GAIN"):
+        framework.train(config, "run")
+
+
+def test_what_only_libraries_a_dataset_or_a_tracker_read_does_not_count_nor_where_the_project_lies(monkeypatch):
+    more = """
+import os, tempfile
+from pathlib import Path
+import numpy as np
+from framework import ArraySplit, Dataset, Tracker
+HERE = Path(__file__).parent
+
+@register("dataset")
+def from_scratch():
+    data = np.load(os.environ["MY_DATA"])
+    return Dataset.from_arrays(*(ArraySplit(data[f"x_{name}"], data[f"y_{name}"]) for name in ("train", "test")))
+
+@register("tracker")
+class Quiet(Tracker):
+    def __init__(self): self.job = os.environ["MY_JOB"]
+    def start(self, run): pass
+    def write(self, line): pass
+"""
+    late = "rate = float((HERE / 'rate').read_text()); tempfile.TemporaryFile().close(); Path('log').write_text('')"
+    write(first__mine__my_plugin=PLUGIN.format(top=more, late=late, rate="rate"))
+    Path("first/mine/rate").write_text("0.1")
+    for step, place in enumerate(("first", "second"), 1):
+        shutil.copy(REFERENCE / "data.npz", f"{place}.npz")
+        for name in ("MY_DATA", "MY_JOB", "TMPDIR"):
+            monkeypatch.setenv(name, str(Path(f"{place}.npz").absolute()))
+        Path("first").rename(place)
+        with contextlib.chdir(place), mock.patch.dict(registry._plugins, {}) as tables:
+            tables.update({kind: dict(table) for kind, table in tables.items()})
+            framework.train(experiment(dataset="from_scratch", trackers="Quiet"), "run", stop_at_step=step)
+            assert list(framework.RunFolder(Path("run")).identity()["reads"]) == ["mine/rate"]
+
+
+def test_a_global_that_a_script_sets_counts():
+    write(mine__my_plugin=PLUGIN.format(top="knobs = {'rate': 0.1}", late="", rate="knobs['rate']"))
     first = experiment()
-    framework.train(first, "run", stop_at_step=0)
-    assert "cannot show" not in notes()
-    if "knobs" in top:
-        first.schedule.__globals__["knobs"].rate = 0.2
-    framework.check(experiment(), "run")
-    framework.train(experiment(), "run", stop_at_step=0)
-    assert notes().count(doubt) == 2
+    framework.train(first, "run")
+    first.schedule.__globals__["knobs"]["rate"] = 0.2
+    with refused("schedule mine"):
+        framework.train(experiment(), "run")
 
 
 def test_a_location_counts_by_its_contents_where_no_fingerprint_covers_it():
@@ -213,18 +290,23 @@ def test_an_incidental_section_does_not_count():
     assert len({experiment(schedule={"name": "mine", "shown": each}).identity.digest for each in sections}) == 1
 
 
-def test_an_edit_to_a_shipped_plugin_counts_and_a_new_file_needs_nothing_else():
+@pytest.mark.slow
+def test_shipped_plugins_and_the_engine_count_as_any_code_and_a_new_file_needs_nothing_else():
     for package in ("framework", "plugins"):
         shutil.copytree(ROOT / package, Path("copy", package))
     framework.train(tiny(), "run")
     flags, variables = (config_flag(tiny()), "--workdir=run"), {"PYTHONPATH": str(Path("copy").absolute())}
-    file = Path("copy/plugins/schedules/_warmup.py")
-    file.write_text("# A comment.\n" + file.read_text())
+    plugin, engine = Path("copy/plugins/schedules/_warmup.py"), Path("copy/framework/engine/step.py")
+    for file in (plugin, engine):
+        file.write_text("# A comment.\n" + file.read_text())
+    for unused in ("plugins/losses/kd.py", "framework/cli/listing.py"):
+        Path("copy", unused).write_text(Path("copy", unused).read_text() + "EDITED = True")
     Path("copy/plugins/schedules/added.py").write_text(BASE)
     assert "already finished" in command(*flags, **variables).stderr
-    file.write_text(file.read_text().replace("(step + 1)", "(step + 2)"))
+    plugin.write_text(plugin.read_text().replace("(step + 1)", "(step + 2)"))
+    engine.write_text(engine.read_text().replace("clock.rate, self._decays", "-clock.rate, self._decays"))
     done = command(*flags, **variables, status=2)
-    assert "the source of schedule constant: changed" in done.stderr
+    assert "changed: framework/engine/step.py, plugins/schedules/_warmup.py." in done.stderr
     command(flags[0], "--config.schedule.name=mine", "--workdir=added", "--stop_at_step=0", **variables)
     assert Path("added/source/added.py").read_text() == BASE
 
@@ -254,7 +336,7 @@ def my_loss(*, scale=1.0):
     ],
     ids=["its body", "a default", "an option's name", "all of it"],
 )
-def test_a_run_is_evaluated_after_an_edit_to_its_loss(edited):
+def test_a_run_is_evaluated_after_an_edit_to_its_loss_or_its_model(edited):
     write(my_method=METHOD)
     config = tiny(plugins=["my_method.py"], model="my_model", loss="my_loss")
     final = framework.train(config)["final"]
@@ -265,10 +347,10 @@ def test_a_run_is_evaluated_after_an_edit_to_its_loss(edited):
     with refused("nothing to evaluate"):
         framework.evaluate(config | {"seed": 1})
     write(my_method=METHOD.replace("255", "128"))
-    with refused("the source of model my_model: changed"):
-        framework.evaluate(config, workdir)
+    assert framework.evaluate(config, workdir) | {"step": 8} == final
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_exported_and_reported_after_its_loss_is_gone():
     write(my_method=METHOD)
     config = tiny(plugins=["my_method.py"], loss={"name": "my_loss", "scale": 2})
@@ -286,13 +368,18 @@ def test_a_global_that_shares_its_name_with_an_attribute_does_not_count():
     assert run_cell(cell % "").identity.digest == run_cell(cell % "e = 3").identity.digest
 
 
-def test_a_file_edited_after_its_import_counts_as_it_ran():
+def test_a_file_edited_after_its_import_counts_as_neither_version():
     sys.path.append(str(Path.cwd()))
-    write(my_schedule=BASE)
-    importlib.import_module("my_schedule")
-    write(my_schedule=BASE.replace("0.1", "0.25"))
-    identity = framework.Experiment(tiny(schedule="mine")).identity
-    assert list(identity.files.values()) == [BASE.encode()] and "was loaded before" in identity.doubts({})[0]
+
+    def identity(*texts):
+        sys.modules.pop("my_schedule", None)
+        write(my_schedule=texts[0])
+        importlib.import_module("my_schedule")
+        write(my_schedule=texts[-1])
+        return framework.Experiment(tiny(schedule="mine")).identity
+
+    other = BASE.replace("0.1", "0.125")
+    assert len({identity(*texts).digest for texts in ([BASE], [other], [BASE, other])}) == 3
 
 
 def test_a_new_run_builds_its_teacher_once():

@@ -49,6 +49,7 @@ def test_names_freezing_and_storage_do_not_count():
     assert network_digest(network()) == network_digest(model) == network_digest(framework.load_network("model.keras"))
 
 
+@pytest.mark.slow
 def test_a_runs_network_is_the_same_from_its_file_and_from_its_checkpoint():
     framework.train(tiny(model={"name": "resnet", "depth": 8, "width": 0.25}, epochs=1), "run")
     assert network_digest(framework.load_network("run")) == network_digest(framework.load_network("run", "last"))
@@ -90,7 +91,7 @@ def test_a_run_with_the_users_own_layers_can_be_loaded_and_can_teach(definition,
     framework.train(student, "student", stop_at_step=1)
     assert "class" not in definition or Path("student/source/my_model.py").read_text() == text
     Path("my_model.py").write_text(text.replace("1.5", "2.5"))
-    with refused("the teacher: changed" if definition else "List the file of that lambda"):
+    with refused("teacher: changed" if definition else "List the file of that lambda"):
         framework.train(student, "student")
 
 
@@ -114,10 +115,11 @@ def test_the_code_of_a_stored_students_layers_counts():
     framework.train(config, "run", stop_at_step=1)
     assert Path("run/source/my_layers.py").is_file()
     Path("my_layers.py").write_text(f"import keras\n{definition}".replace("1.5", "2.5"))
-    with refused("the source of the model's layers: changed"):
+    with refused("my_layers.py"):
         framework.train(config, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["Scale()", "keras.layers.Lambda(lambda v: v * FACTOR)"])
 def test_another_files_layer_of_the_same_name_is_never_taken_for_the_runs(layer):
     definition = "FACTOR = %s\nclass Scale(keras.layers.Layer):\n    def call(self, v):\n        return v * FACTOR"
@@ -134,10 +136,70 @@ def test_another_files_layer_of_the_same_name_is_never_taken_for_the_runs(layer)
     assert json.loads(command(flag, "--mode=eval", "--config.plugins=moved,other").stdout)["loss"] == expected
 
 
-def test_what_a_teachers_layer_reads_from_outside_is_named(notes):
+def test_what_a_teachers_layer_reads_from_outside_counts(monkeypatch):
     definition = "import os\n" + CUSTOM["a class"][0].replace("1.5", "float(os.environ.get('MY_GAIN', 1))")
     Path("my_model.py").write_text(MODEL.format(definition=definition, layer="Scale()"))
     framework.train(tiny(plugins=["my_model.py"], model="mine"), "teacher")
-    for _ in range(2):
-        framework.train(tiny(loss="kd", teacher={"name": "online", "sources": ["teacher"]}), "run", stop_at_step=0)
-    assert "a layer of the teacher or of init_from uses `environ`" in notes()
+    config = tiny(loss="kd", teacher={"name": "online", "sources": ["teacher"]})
+    framework.train(config, "run", stop_at_step=1)
+    monkeypatch.setenv("MY_GAIN", "2")
+    with refused("$MY_GAIN"):
+        framework.train(config, "run")
+
+
+def two_stages():
+    keras.utils.set_random_seed(0)
+    stages = [layers.Conv2D(3, 1, name=name) for name in ("stage1", "stage2")]
+    return keras.Sequential(
+        [keras.Input((6, 6, 3)), layers.Rescaling(1 / 255), *stages, layers.Flatten(), layers.Dense(10)]
+    )
+
+
+def swap_names(model):
+    model.layers[1].name, model.layers[2].name = model.layers[2].name, model.layers[1].name
+
+
+@pytest.mark.parametrize(
+    ("changes", "edit", "name"),
+    [
+        ({}, lambda model: setattr(model.layers[1], "trainable", False), "frozen_layers"),
+        (
+            {"new_head": True},
+            lambda model: setattr(model.layers[-1], "kernel_initializer", keras.initializers.Zeros()),
+            "initializers",
+        ),
+        ({"loss": "fitnet", "teacher": "ema"}, swap_names, "layer_names"),
+    ],
+)
+def test_what_of_a_stored_network_changes_only_the_training_counts_too(changes, edit, name):
+    model, config = two_stages(), tiny(model="pretrained", init_from="start.keras", **changes)
+    model.save("start.keras")
+    framework.train(config, "run", stop_at_step=0)
+    edit(model)
+    model.save("start.keras")
+    with refused(f"{name}: changed"):
+        framework.train(config, "run", accept_code_change=True)
+
+
+def test_weights_names_do_not_depend_on_what_else_the_process_has_built():
+    block = """
+class Block(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.conv = keras.layers.Conv2D(6, 1)
+
+    def build(self, shape):
+        self.conv.build(shape)
+
+    def call(self, x):
+        return self.conv(x / 255)
+"""
+    Path("my_model.py").write_text(MODEL.format(definition=block, layer="Block(), keras.layers.Conv2D(8, 3)"))
+    framework.train(tiny(plugins=["my_model.py"], model="mine"), "start")
+    config, names = tiny(plugins=["my_model.py"], model="pretrained", init_from="start", pruner="l1"), set()
+    for step in (1, 2):
+        _ = [layers.Conv2D(1, 1) for _ in range(5)]
+        names.add(tuple(framework.Network(framework.load_network("start")).weight_names))
+        assert framework.train(config, "run", stop_at_step=step) == {"steps": step}
+        assert framework.prune(config, "search", stop_at_step=step) == {"rounds": step}
+    assert len(names) == 1

@@ -1,0 +1,114 @@
+"""Reading what earlier releases stored as if this one had. No other file knows an earlier format.
+
+An option that a stored run lacks counts as today's default. So before a default changes, enter the old one here.
+"""
+
+import contextlib
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError
+from .files import digest, read_json
+from .versions import CONFIG, IDENTITY
+
+Record = dict[str, Any]
+
+# By plugin, options that the first release lacked, with the values that it behaved as.
+FIRST_DEFAULTS: dict[str, Record] = {"fitnet": {"adapter": "linear"}, "attention_transfer": {"align": "resize"}}
+_FINGERPRINTS = {
+    "the training data": "training_data",
+    "the test data": "test_data",
+    "the validation data": "validation_data",
+    "the teacher": "teacher",
+}
+
+
+def read_config(file: Path) -> Record:
+    """The settings in a config.json."""
+    config = CONFIG.read(file)
+    del config["format_version"]
+    for section in _sections(config):
+        section |= FIRST_DEFAULTS.get(str(section.get("name")), {}) | section
+    return config
+
+
+def read_identity(file: Path) -> Record:
+    """The record in a run's identity.json. A fingerprint that cannot be compared with today's is left out."""
+    stored = IDENTITY.read(file, settings=dict, fingerprints=dict)
+    if (version := stored["format_version"]) == IDENTITY.version:
+        return IDENTITY.read(file, at_default=list, code=dict, reads=dict, accepted_code_changes=list, flaws=list)
+    settings, at_default = stored["settings"], set(stored.get("at_default", ["micro_batch_size"]))
+    for key in [key for key in settings if key.endswith(".name")]:
+        for option, value in FIRST_DEFAULTS.get(settings[key], {}).items():
+            if settings.setdefault(key.removesuffix("name") + option, value) == value:
+                at_default.add(key.removesuffix("name") + option)
+
+    code, fingerprints = {"framework": f"format version {version}"}, {"init_from": "", "teacher": ""}
+    for name, value in stored["fingerprints"].items():
+        if name.startswith("the source of "):
+            code[name.removeprefix("the source of ")] = value
+        elif name.startswith("the contents of "):
+            key = name.removeprefix("the contents of ")
+            settings[key], fingerprints[key] = "a file", value
+        else:
+            fingerprints[_FINGERPRINTS.get(name, name)] = value
+    has_custom_layers = "a layer of the teacher or of init_from" in stored.get("values", {})
+    teacher = settings.get("teacher.name")
+    for name in ("init_from", "teacher"):
+        is_of_networks = fingerprints[name] and (name == "init_from" or teacher not in ("bank", "ema"))
+        if is_of_networks and (version == 1 or has_custom_layers or (name == "teacher" and teacher != "online")):
+            code[name] = fingerprints.pop(name)  # It still keeps a report's arms apart.
+    with contextlib.suppress(InputError):
+        fingerprints["class_names"] = digest(read_json(file.with_name("classes.json")))
+
+    record = {"settings": settings, "at_default": sorted(at_default), "fingerprints": fingerprints, "code": code}
+    flaws = list(_misread_networks(file.parent)) if version == 1 else []
+    return IDENTITY.stamp(record | {"reads": {}, "cached_runs": None, "accepted_code_changes": [], "flaws": flaws})
+
+
+def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that a run without a rows.npz trains on, and those that it holds out."""
+    holdout = config["holdout"]
+    count = round(holdout * examples) if holdout < 1 else int(holdout)
+    held_out = np.sort(np.random.RandomState(0).permutation(examples)[:count])
+    return np.delete(np.arange(examples), held_out)[: config["train_examples"] or None], held_out
+
+
+def _sections(section: Record) -> Iterator[Record]:
+    yield section
+    for value in section.values():
+        if isinstance(value, dict):
+            yield from _sections(value)
+
+
+def _misread_networks(run: Path) -> Iterator[str]:
+    """The first release took a network's outputs as they stood, whatever their names and their activation."""
+    for section in _sections(read_config(run / "config.json")):
+        matched = [*section.get("sources", ()), section.get("init_from")]
+        for source in map(Path, filter(None, [*matched, section["path"] if section.get("name") == "keras" else None])):
+            folders = [each for each in (source, *source.parents[:2]) if (each / "architecture.json").is_file()]
+            theirs = _plain_names(folders[0] / "classes.json" if folders else source.with_suffix(".classes.json"))
+            ours = _plain_names(run / "classes.json")
+            if str(source) in matched and theirs != ours and sorted(theirs) == sorted(ours):
+                yield f"the classes of {source} were taken in the wrong order"
+            if not folders and _ends_in_a_sigmoid(source):
+                yield f"the probabilities of {source} were taken for logits"
+
+
+def _plain_names(file: Path) -> list[str]:
+    return [re.sub(r"[\s_-]+", " ", str(name)).casefold() for name in (read_json(file) if file.is_file() else [])]
+
+
+def _ends_in_a_sigmoid(file: Path) -> bool:
+    with contextlib.suppress(OSError, LookupError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        layer = json.loads(archive.read("config.json"))["config"]
+        while "layers" in layer:
+            layer = layer["layers"][-1]["config"]
+        return layer.get("activation") == "sigmoid"
+    return False

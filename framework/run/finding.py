@@ -1,0 +1,171 @@
+"""Finding the run that a command means: the one in its workdir, an earlier one of its identity, or a new one."""
+
+import contextlib
+import glob
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.cache import cache_root
+from ..base.console import log
+from ..base.errors import InputError
+from ..base.files import digest
+from ..config.experiment_files import ExperimentFile
+from ..config.reads import note_cached_run
+from ..config.resolve import plugins_in
+from ..storage.checkpoints import list_checkpoints
+from ..storage.identity.code import code_in_files
+from ..storage.identity.record import StoredRun
+from ..storage.run_folder import RunFolder
+from .experiment import Experiment
+
+
+class Run(NamedTuple):
+    experiment: Experiment
+    folder: RunFolder
+    # None for a run that has not begun.
+    stored: StoredRun | None = None
+    # What has changed in its code since.
+    changes: Sequence[str] = ()
+
+
+def find_run(asked: Experiment, workdir: str | Path | None, source: str | None) -> Run:
+    """The run, with the experiment as it goes on there. A folder that holds anything else is refused."""
+    if workdir is None:
+        name, accept = _default_name(source), asked.accept_code_change
+        run = _among(asked, default_runs(source), lambda key: Path("runs", f"{name}-{key[:8]}"), accept, True)
+    else:
+        run = _in_workdir(asked, RunFolder(Path(workdir).expanduser()))
+    if not run.stored:
+        _refuse_strangers(run.folder)
+    elif flaws := run.stored.identity.flaws:
+        raise InputError(
+            f"{run.folder.path} was trained wrongly by an earlier release: {flaws[0]}. It can be evaluated and "
+            "exported, but not trained on. Start a run in another --workdir."
+        )
+    elif run.changes and not asked.accept_code_change:
+        raise InputError(
+            f"{run.folder.path} was computed by other code. What has changed: {_listed(run.changes)}. "
+            "Start afresh in another --workdir, or go on with this run by passing --accept_code_change."
+        )
+    return run
+
+
+def cached_run(experiment: Experiment, kind: str, *details: object) -> RunFolder:
+    """The folder in the cache for this experiment's run, whether or not it has begun. `details` tell runs apart too.
+
+    The folder above it is the caller's, for what is made from the run.
+    """
+    root, ending, user = cache_root() / kind, digest(details)[:8], experiment.begun and experiment.begun.identity
+    runs = [
+        run
+        for run in _runs_in(root.glob("*/run"))
+        if run.folder.config()["keep_every_epochs"] == experiment.settings.keep_every_epochs
+    ]
+    # A run that has begun keeps the cached run that it took. If it did not record which, that has no record either.
+    if user and user.cached_runs is None:
+        own = [run for run in runs if run.identity.cached_runs is None]
+        own.sort(key=lambda run: -len(run.identity.code.items() & user.code.items()))
+    else:
+        own = [run for run in runs if user and run.folder.path.parent.name in (user.cached_runs or ())]
+    others = [run for run in runs if run.folder.path.parent.name.endswith(ending) or run.identity.cached_runs is None]
+    accept = bool(own) or experiment.accept_code_change
+    found = _among(experiment, own or others, lambda key: root / f"{key[:16]}-{ending}" / "run", accept, False)
+    note_cached_run(found.folder.path.parent.name, list(found.changes))
+    return found.folder
+
+
+def default_runs(source: str | None) -> list[StoredRun]:
+    return _runs_in(Path("runs").glob(f"{glob.escape(_default_name(source))}-{'[0-9a-f]' * 8}"))
+
+
+def refuse_differences(folder: RunFolder, lines: Iterable[str]) -> None:
+    if text := "\n  ".join(lines):
+        raise InputError(
+            f"{folder.path} holds a run with other settings:\n  {text}\nRestore them, or choose another --workdir."
+        )
+
+
+def _in_workdir(asked: Experiment, folder: RunFolder) -> Run:
+    if (stored := StoredRun.read(folder)) is None:
+        return Run(asked, folder)
+    if folder.is_search and not asked.counted_config["pruner"]:
+        raise InputError(
+            f"{folder.path} holds a search. Resume it with --mode=prune, or fine-tune it by giving it as init_from, "
+            "with another --workdir."
+        )
+    if asked.counted_config["pruner"] and not folder.is_search:
+        raise InputError(f"{folder.path} holds a training run. Give it as init_from, and choose another --workdir.")
+    kept, differences = stored.identity.compare_settings(asked.counted_config)
+    refuse_differences(folder, differences.values())
+    experiment = asked.continuing(stored, kept)
+    refuse_differences(folder, _other_inputs(stored, experiment))
+    return Run(experiment, folder, stored, stored.identity.code_changes(experiment.identity))
+
+
+def _among(
+    asked: Experiment, runs: list[StoredRun], path_for: Callable[[str], Path], accept: bool, is_workdir: bool
+) -> Run:
+    """The first of `runs` with this identity. Else, to `accept` a change, the first with other code. Else a new one."""
+    compared = ((run, *run.identity.compare_settings(asked.counted_config, asked.cluster.replicas)) for run in runs)
+    alike = [(run, kept) for run, kept, differences in compared if not differences]
+    built: dict[str, Experiment] = {}
+
+    def going_on(code: dict[str, str]) -> Iterator[Run]:
+        for stored, kept in (each for each in alike if code.items() <= each[0].identity.code.items()):
+            identity, prints = stored.identity, stored.identity.fingerprints
+            fixed = digest(kept, prints.get("rows"), "validation_data" in prints, identity.cached_runs)
+            experiment = built[fixed] = built.get(fixed) or asked.continuing(stored, kept)
+            if not _other_inputs(stored, experiment):
+                yield Run(experiment, stored.folder, stored, identity.code_changes(experiment.identity))
+
+    same = (run for run in going_on(code_in_files(plugins_in(asked.counted_config))) if not run.changes)
+    if run := next(itertools.chain(same, going_on({}) if accept else ()), None):
+        return run
+    for stored in [run for run, _ in alike if not _other_inputs(run, asked)][:1]:
+        flags = f"--workdir={stored.folder.path} " * is_workdir + "--accept_code_change"
+        log.info(
+            "%s has this config, but was computed by other code, so a new run starts. What has changed: %s. To go on "
+            "with that run, pass %s.",
+            *(stored.folder.path, _listed(stored.identity.code_changes(asked.identity)), flags),
+        )
+    for attempt in itertools.count():  # A run keeps its folder's name when its code changes, so the name may be taken.
+        taken = StoredRun.read(folder := RunFolder(path_for(digest(asked.identity.digest, attempt))))
+        if not taken or taken.identity.digest == asked.identity.digest:  # Another process may just have begun it.
+            break
+    return _in_workdir(asked, folder)
+
+
+def _other_inputs(stored: StoredRun, experiment: Experiment) -> list[str]:
+    """The data comes first, since the other parts may not even fit other data."""
+    others = stored.identity.other_fingerprints
+    return others(experiment.data_fingerprints) or others(experiment.identity.fingerprints)
+
+
+def _runs_in(paths: Iterable[Path]) -> list[StoredRun]:
+    """The last to have saved comes first. Another run's damage is no concern of this one."""
+    runs = []
+    for folder in map(RunFolder, paths):
+        with contextlib.suppress(InputError, OSError):
+            saves = [each.stat().st_mtime for each in (folder.config_file, *list_checkpoints(folder.checkpoints))]
+            runs.append((max(saves), folder.path, StoredRun.read(folder)))
+    return [run for *_, run in sorted(runs, reverse=True) if run]
+
+
+def _default_name(source: str | None) -> str:
+    return ExperimentFile.find(source).path.stem if source else "experiment"
+
+
+def _listed(changes: Sequence[str]) -> str:
+    return ", ".join(changes[:8]) + (f" and {len(changes) - 8} more" if len(changes) > 8 else "")
+
+
+def _refuse_strangers(folder: RunFolder) -> None:
+    """Refuses a folder that cannot be made, or that has files of a run's names but is no run."""
+    blocker = next((path for path in (folder.path, *folder.path.parents) if path.exists()), None)
+    if blocker and not blocker.is_dir():
+        raise InputError(f"the workdir {folder.path} cannot be made: {blocker} is a file. Choose a folder.")
+    results = folder.metrics_file, folder.summary_file, folder.model_file, folder.bank_file
+    for path in filter(Path.exists, [*results, *list_checkpoints(folder.checkpoints)]):
+        raise InputError(f"{folder.path} holds {path.name}, but no config.json. Choose another --workdir.")

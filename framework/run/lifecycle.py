@@ -1,0 +1,115 @@
+"""The life of a run, which training and a search share: it is found, checked, locked, worked on and finished."""
+
+import contextlib
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from ..base import stopping
+from ..base.console import log
+from ..base.errors import InputError, StillhouseError
+from ..base.files import naming_bad_paths
+from ..base.locks import locked
+from ..config.sources import is_users
+from ..hardware.cluster import Cluster, on_chief
+from ..hardware.processor import warn_if_slow
+from ..storage.identity.record import StoredRun
+from .experiment import Experiment
+from .finding import Run, find_run
+from .open_run import OpenRun
+
+Runnable = Mapping[str, Any] | Experiment
+
+
+class Job(ABC):
+    """What is done in a run. Making one writes nothing, and raises an InputError for whatever would stop it."""
+
+    @abstractmethod
+    def __init__(self, experiment: Experiment) -> None: ...
+
+    @abstractmethod
+    def work(self, run: OpenRun, stop_at_step: int | None) -> dict[str, Any]:
+        """Calls `run.start`, saves through `run.save`, and ends with `run.finish` unless it stops early."""
+
+
+def conduct(
+    kind: type[Job], asked: Experiment, workdir: str | Path | None, source: str | None, stop_at_step: int | None
+) -> dict[str, Any]:
+    """Every worker calls it. The chief alone holds the lock and writes."""
+    if asked.settings.time_limit_seconds:
+        stopping.limit_time(asked.settings.time_limit_seconds)
+    run, job = checked_run(kind, asked, workdir, source, stop_at_step)
+    folder = run.folder
+    if not job and not run.changes:
+        log.info("%s has already finished.", folder.path)
+        return on_chief(folder.summary)
+    with contextlib.ExitStack() as held:
+        on_chief(lambda: held.enter_context(locked(folder.lock_file, wait=False)))
+        if on_chief(lambda: StoredRun.read(folder) == run.stored and folder.summary_file.is_file() == (not job)):
+            opened = OpenRun(run, source)
+            return job.work(opened, stop_at_step) if job else on_chief(opened.accept_as_finished)
+    return conduct(kind, asked, workdir, source, stop_at_step)  # Another process was here before the lock.
+
+
+def checked_run(
+    kind: type[Job], asked: Experiment, workdir: str | Path | None, source: str | None, stop_at_step: int | None = None
+) -> tuple[Run, Job | None]:
+    """The run, and its job unless it has finished."""
+    with asked.cluster.together():
+        run = find_run(asked, workdir, source)
+        experiment, identity = run.experiment, run.experiment.identity
+    # The workers stay in lockstep only if they also log, save and stop alike.
+    cadence = ("log_every_steps", "checkpoint_every_steps", "keep_every_epochs", "evaluators")
+    shared = {key: experiment.config[key] for key in cadence} | {"stop_at_step": stop_at_step, "changes": run.changes}
+    refuse_disagreement(
+        asked.cluster, identity.settings | identity.fingerprints | identity.code | identity.reads | shared
+    )
+    if on_chief(run.folder.summary_file.is_file):
+        return run, None
+    with asked.cluster.together():
+        job = kind(experiment)
+    warn_if_slow(experiment.settings.precision)
+    return run, job
+
+
+def refuse_disagreement(cluster: Cluster, mine: dict[str, Any]) -> None:
+    chief, *others = cluster.gather(mine)
+    for index, other in enumerate(others, 1):
+        if keys := sorted(key for key in chief | other if chief.get(key) != other.get(key)):
+            lines = [f"{key}: {chief.get(key)} on the chief, {other.get(key)} on worker {index}" for key in keys]
+            raise InputError("the workers' configs differ:\n  " + "\n  ".join(lines) + "\nGive all the same command.")
+
+
+def as_experiment(config: Runnable, accept_code_change: bool = False) -> Experiment:
+    if not isinstance(config, Experiment):
+        config = Experiment(config, accept_code_change=accept_code_change)
+    elif accept_code_change:
+        config = Experiment(config.config, config.given_dataset, begun=config.begun, accept_code_change=True)
+    if not config.cluster.is_chief:
+        log.setLevel("WARNING")
+    return config
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Within this block signals ask to stop, and the usual failures become messages."""
+    try:
+        with stopping.listening(), naming_bad_paths():
+            yield
+    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+        raise StillhouseError(
+            "the memory ran out. Lower micro_batch_size, eval_batch_size or the model's size, or ask for more memory."
+        ) from error
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        place = next(
+            (each for each in traceback.extract_tb(error.__traceback__)[::-1] if is_users(each.filename)), None
+        )
+        where = f"{place.filename}, line {place.lineno}," if place else "a plugin"
+        raise InputError(
+            f"{where} uses a tensor in Python's own `if`, `for` or `and`. "
+            "It is traced into a graph, so use tf.where and TensorFlow's other operations."
+        ) from error

@@ -1,0 +1,124 @@
+"""A locked run's folder, through which a job starts, saves and finishes."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base.console import log
+from ..base.errors import InputError
+from ..base.files import PARTIAL_PREFIX, atomic, write_json, writing
+from ..base.versions import CONFIG
+from ..config.experiment_files import ExperimentFile
+from ..config.sources import Source
+from ..hardware.cluster import on_chief
+from ..hardware.processor import describe_processor
+from ..storage import checkpoints
+from ..storage.checkpoints import Checkpoint
+from ..storage.provenance import copy_sources, record_provenance
+from .finding import Run
+
+
+class OpenRun:
+    """An accepted change of code is recorded with the first thing that the new code saves, and not before."""
+
+    def __init__(self, run: Run, source: str | None) -> None:
+        self._run, self._experiment, self.folder = run, run.experiment, run.folder
+        files = [ExperimentFile.find(source).path.resolve()] if source else []
+        self._sources = [*(Source(file, file.read_bytes()) for file in files), *run.experiment.identity.sources]
+        self._recorded = run.stored.identity if run.stored else None
+        self._identity, self._descriptions = run.experiment.identity, dict[Path, str]()
+
+    def start(self, descriptions: Mapping[Path, str]) -> Checkpoint | None:
+        """Creates the run with the job's own files, or returns the checkpoint to resume. Every worker calls it."""
+        self._descriptions = dict(descriptions)
+        latest: Checkpoint | None = None
+
+        def on_disk() -> Path | None:
+            nonlocal latest
+            latest = self._resume() if self._run.stored else self._create()
+            return (
+                checkpoints.checkpoint_path(self.folder.checkpoints.absolute(), latest.progress.step)
+                if latest
+                else None
+            )
+
+        path = on_chief(on_disk)
+        with self._experiment.cluster.together():
+            if path and not path.is_file():
+                raise InputError(f"{path} is not visible here. Put the workdir on a file system that workers share.")
+            return latest or (checkpoints.read_checkpoint(path) if path else None)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._record()
+        checkpoints.save_checkpoint(self.folder.checkpoints, checkpoint, self._experiment.settings.keep_checkpoints)
+
+    def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Writes the summary, which marks the run as finished."""
+        self._record()
+        return self._write_summary(summary)
+
+    def accept_as_finished(self) -> dict[str, Any]:
+        summary = self.folder.summary()
+        self._carry_on(summary.get("steps", summary.get("rounds", 0)))
+        summary = self._write_summary(summary)  # First, so that a kill cannot leave it accepted and unmarked.
+        self._record()
+        return summary
+
+    def _write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        if self._identity.accepted_code_changes:
+            summary = summary | {"accepted_code_changes": self._identity.accepted_code_changes}
+        write_json(self.folder.summary_file, summary)
+        return summary
+
+    def _create(self) -> Checkpoint | None:
+        if changed := sorted({name for names in self._experiment.reads.cached_runs.values() for name in names}):
+            self._identity = dataclasses.replace(
+                self._identity, accepted_code_changes=[{"step": 0, "changed": changed}]
+            )
+        record_provenance(self.folder.path, describe_processor())
+        write_json(self.folder.classes_file, self._experiment.dataset.class_names)
+        self._record()
+        derived = {"micro_batch_size": self._identity.settings["micro_batch_size"]}
+        # Last, since it is what makes the folder a run.
+        write_json(self.folder.config_file, CONFIG.stamp(self._experiment.config | derived))
+        return None
+
+    def _resume(self) -> Checkpoint | None:
+        folder, checkpoint = self.folder, checkpoints.read_latest(self.folder.checkpoints)
+        if checkpoint is None and folder.last_metrics()[0]:
+            raise InputError(
+                f"{folder.path} has metrics but no checkpoint. Restore one, or start again in another workdir."
+            )
+        with writing(folder.path):
+            if checkpoint:
+                checkpoints.set_aside_after(folder.checkpoints, checkpoint.progress.step)
+            for leftover in folder.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
+                leftover.unlink()
+            folder.divergence_file.unlink(missing_ok=True)
+        self._carry_on(checkpoint.progress.step if checkpoint else 0)
+        return checkpoint
+
+    def _carry_on(self, step: int) -> None:
+        assert self._recorded
+        self._identity = self._recorded.carried_on(self._identity, step, self._run.changes)
+        if self._run.changes:
+            log.info("%s goes on with changed code, as asked.", self.folder.path)
+
+    def _record(self) -> None:
+        """Plugins may read more as they run, so this comes before everything that is saved."""
+        experiment = self._experiment
+        identity = dataclasses.replace(self._identity, reads=self._identity.reads | experiment.reads.seen)
+        if not self._recorded or identity.code != self._recorded.code:
+            copy_sources(self.folder.path, self._sources)
+            for path, text in self._descriptions.items():
+                with atomic(path) as partial:
+                    partial.write_text(text, encoding="utf-8")
+            if len(experiment.rows.train) < (examples := len(experiment.dataset.train)):
+                with atomic(self.folder.rows_file) as partial:
+                    np.savez_compressed(partial, examples=examples, **experiment.rows._asdict())
+        if identity != self._recorded:
+            identity.write(self.folder)
+            self._recorded = identity

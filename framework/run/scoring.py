@@ -1,0 +1,131 @@
+"""The mode that evaluates. A run's networks come from its own files, so the code that trained them plays no part."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from ..base.console import log
+from ..base.errors import InputError
+from ..base.files import digest
+from ..config.resolve import resolve_config
+from ..data.subsets import lacks_test_split
+from ..nets.network import Network
+from ..storage.checkpoints import list_checkpoints, read_latest
+from ..storage.fitting import Start
+from ..storage.identity.record import StoredRun, contents_of_paths
+from ..storage.model_files import Which, load_network, network_of
+from ..storage.run_folder import RunFolder
+from .experiment import Experiment
+from .finding import default_runs, find_run, refuse_differences
+from .lifecycle import Runnable, as_experiment, command, refuse_disagreement
+from .pruning import search_config
+
+
+@command()
+def evaluate(config: Runnable, workdir: str | Path | None = None, *, source: str | None = None) -> dict[str, Any]:
+    """The test metrics of the run's latest checkpoint. Without a workdir or a run, they are those of `init_from`.
+
+    A run in `workdir` may be evaluated on another dataset than its own.
+    """
+    asked = as_experiment(config if isinstance(config, Experiment) else resolve_config(config, for_training=False))
+    with asked.cluster.together():
+        stored = _default_run(asked, source) if workdir is None else _run_in(RunFolder(Path(workdir).expanduser()))
+        experiment, scored = _trained(asked, stored) if stored else _untrained(asked)
+    refuse_disagreement(asked.cluster, experiment.data_fingerprints | {"the weights": digest(*scored[0].values())})
+    return experiment.evaluate(*scored)
+
+
+class _Trained(Experiment):
+    """An experiment whose student is a run's stored network."""
+
+    def __init__(self, like: Experiment, network: keras.Model) -> None:
+        super().__init__(like.config, like.stored_dataset, begun=like.begun)
+        self.student = Network(network)
+
+
+def _untrained(asked: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
+    if not asked.settings.init_from:
+        raise InputError(
+            "there is nothing to evaluate: no run of this config has a checkpoint, and init_from is not set. "
+            "Train first, or give --workdir or --config.init_from."
+        )
+    asked.refuse_objections()
+    log.info("Evaluating init_from, %s.", asked.settings.init_from)
+    return asked, (asked.student.arrays(),)
+
+
+def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[Any, ...]]:
+    """The experiment, and the arguments of its `evaluate`."""
+    folder, identity = stored
+    kept, differences = identity.compare_settings(
+        search_config(asked.config) if folder.is_search else asked.counted_config
+    )
+    refuse_differences(folder, (line for key, line in differences.items() if not key.startswith("dataset.")))
+    if not identity.other_fingerprints({"training_data": asked.stored_dataset.train.fingerprint}):
+        like = asked.continuing(stored, kept)
+    else:  # The run has held out none of these rows.
+        like = asked.replace(train_examples=0, holdout=asked.settings.holdout * lacks_test_split(asked.stored_dataset))
+    if is_other := bool(differences or identity.other_fingerprints(like.data_fingerprints)):
+        log.warning("This is not the dataset that %s was trained and tested with.", folder.path)
+    if not like.begun and like.dataset.objections:
+        raise InputError(like.dataset.objections[0])
+    checkpoint = read_latest(folder.checkpoints)
+    assert checkpoint
+    log.info("Evaluating step %d of %s.", checkpoint.progress.step, folder.path)
+
+    def fitted(which: Which, classifier: str = "") -> keras.Model:
+        model = load_network(folder.path) if folder.is_search else network_of(folder, checkpoint, which, classifier)
+        model.class_names = tuple(folder.class_names())
+        start = Start(model, like.dataset, f"the run {folder.path}")
+        if start.objection:
+            raise InputError(start.objection)
+        return start.model
+
+    experiment = _Trained(like, fitted("last"))
+    ema = Network(fitted("ema")).arrays() if "ema" in checkpoint.groups else None
+    others = {
+        name: experiment.inference.classifier(Network(fitted("last", name))) for name in folder.classifier_names()
+    }
+    return experiment, (
+        experiment.student.arrays(),
+        ema,
+        None if is_other else checkpoint.groups.get("teacher"),
+        others,
+    )
+
+
+def _run_in(folder: RunFolder) -> StoredRun:
+    if (stored := StoredRun.read(folder)) is None or not list_checkpoints(folder.checkpoints):
+        raise InputError(
+            f"there is nothing to evaluate: {folder.path} holds no run with a checkpoint. Correct --workdir, or leave "
+            "it out to evaluate init_from."
+        )
+    return stored
+
+
+def _default_run(asked: Experiment, source: str | None) -> StoredRun | None:
+    """The run of this config, by whatever code. If there are several, it must be by today's."""
+    runs = [
+        run
+        for run in default_runs(source)
+        if list_checkpoints(run.folder.checkpoints)
+        and not run.identity.compare_settings(asked.counted_config, asked.cluster.replicas)[1]
+    ]
+    if runs:
+        known = {"init_from": asked.start.fingerprint() if asked.start else ""}
+        with contextlib.suppress(InputError):  # Evaluating needs neither the teacher nor the files of a loss.
+            known |= contents_of_paths(asked.counted_config)
+            known |= {"teacher": asked.training_teacher.fingerprint} if asked.training_teacher else {}
+        runs = [
+            run
+            for run in runs
+            if not run.identity.other_fingerprints(known | asked.continuing(run, {}).data_fingerprints)
+        ]
+    if len(runs) > 1:
+        with contextlib.suppress(InputError):
+            if (own := find_run(asked, None, source).stored) in runs:
+                return own
+        raise InputError(f"{', '.join(str(run.folder.path) for run in runs)} all have this config. Give --workdir.")
+    return runs[0] if runs else None
