@@ -36,7 +36,7 @@ def stalling(*, drop_at: int = 6, stall_at: Annotated[int, Incidental()] = -1):
 
 @register("schedule")
 def stuck():
-    """The second worker hangs in step 2. Only then is the chief's timeout short, however slow the start was."""
+    """The second worker hangs in step 2. Only then do 240 seconds pass for the chief, however slow the start was."""
 
     def rate(step):
         if step == 2 and not current_cluster().is_chief:
@@ -45,7 +45,7 @@ def stuck():
         while step == 2 and not Path("stalled").exists():
             time.sleep(0.02)
         if step == 2:
-            current_cluster()._watchdog._seconds = 1
+            current_cluster()._watchdog._deadline -= 240
         return 0.05
 
     return rate

@@ -42,7 +42,9 @@ def read_identity(file: Path) -> Record:
     """The record in a run's identity.json. A fingerprint that cannot be compared with today's is left out."""
     stored = IDENTITY.read(file, settings=dict, fingerprints=dict)
     if (version := stored["format_version"]) == IDENTITY.version:
-        return IDENTITY.read(file, at_default=list, code=dict, reads=dict, accepted_code_changes=list, flaws=list)
+        return IDENTITY.read(
+            file, at_default=list, code=dict, reads=dict, evaluators=dict, accepted_code_changes=list, flaws=list
+        )
     settings, at_default = stored["settings"], set(stored.get("at_default", ["micro_batch_size"]))
     for key in [key for key in settings if key.endswith(".name")]:
         for option, value in FIRST_DEFAULTS.get(settings[key], {}).items():
@@ -64,12 +66,14 @@ def read_identity(file: Path) -> Record:
         is_of_networks = fingerprints[name] and (name == "init_from" or teacher not in ("bank", "ema"))
         if is_of_networks and (version == 1 or has_custom_layers or (name == "teacher" and teacher != "online")):
             code[name] = fingerprints.pop(name)  # It still keeps a report's arms apart.
+            settings |= _paths_of(name, read_config(file.with_name("config.json")))
     with contextlib.suppress(InputError):
         fingerprints["class_names"] = digest(read_json(file.with_name("classes.json")))
 
     record = {"settings": settings, "at_default": sorted(at_default), "fingerprints": fingerprints, "code": code}
     flaws = list(_misread_networks(file.parent)) if version == 1 else []
-    return IDENTITY.stamp(record | {"reads": {}, "cached_runs": None, "accepted_code_changes": [], "flaws": flaws})
+    unrecorded = {"evaluators": {}, "accepted_code_changes": [], "flaws": flaws}
+    return IDENTITY.stamp(record | {"reads": {}, "cached_runs": None, **unrecorded})
 
 
 def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +82,15 @@ def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarr
     count = round(holdout * examples) if holdout < 1 else int(holdout)
     held_out = np.sort(np.random.RandomState(0).permutation(examples)[:count])
     return np.delete(np.arange(examples), held_out)[: config["train_examples"] or None], held_out
+
+
+def _paths_of(network: str, config: Record) -> Record:
+    """While a network that cannot be compared is where it was, no other file passes for it."""
+    listed = config["teacher"].get("sources", ()) if network == "teacher" else [config["init_from"]]
+    paths = [str(Path(path).absolute()) for path in listed]
+    if not paths or not all(Path(path).exists() for path in paths):
+        return {}
+    return {"teacher.sources": paths} if network == "teacher" else {"init_from": paths[0]}
 
 
 def _sections(section: Record) -> Iterator[Record]:

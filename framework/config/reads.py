@@ -3,8 +3,10 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import FrameType
@@ -14,10 +16,10 @@ from ..base.cache import cache_root
 from ..base.files import digest, file_digest
 from .sources import is_library, is_users
 
-_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr")
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share")
 
-# The innermost last, each with whether it watches files too.
-_watchers: contextvars.ContextVar[tuple[tuple["Reads", bool], ...]] = contextvars.ContextVar("watchers", default=())
+# The innermost last. One that watches files too has the frame that began to watch.
+_watchers = contextvars.ContextVar[tuple[tuple["Reads", FrameType | None], ...]]("watchers", default=())
 
 
 class Reads:
@@ -35,27 +37,28 @@ class Reads:
     def watching(self, files: bool = True) -> Iterator[None]:
         """A block, or as a decorator a function, in which this thread runs a plugin's code."""
         _install_hooks()
-        token = _watchers.set((*_watchers.get(), (self, files)))
+        token = _watchers.set((*_watchers.get(), (self, sys._getframe(2) if files else None)))
         try:
             yield
         finally:
             _watchers.reset(token)
 
-    def _is_plugins(self, frame: FrameType) -> bool:
-        return is_users(frame.f_code.co_filename) or frame.f_code.co_filename in self._plugin_files
+    def _is_others(self, frame: FrameType) -> bool:
+        return not is_users(frame.f_code.co_filename) and frame.f_code.co_filename not in self._plugin_files
 
     def _note_variable(self, name: str, frame: FrameType | None) -> None:
         """Libraries read many variables for themselves, so only a plugin's own reading counts."""
         while frame and frame.f_globals.get("__name__") in ("os", "posixpath", "collections.abc"):
             frame = frame.f_back
-        if frame and self._is_plugins(frame) and f"${name}" not in self.seen:
+        if frame and not self._is_others(frame) and f"${name}" not in self.seen:
             self.seen[f"${name}"] = present_digest(f"${name}")
 
-    def _note_file(self, path: Path, frame: FrameType | None) -> None:
-        while frame and not self._is_plugins(frame):
-            if frame.f_code.co_name == "<module>":  # A library that reads its settings as it is imported.
-                return
-            frame = frame.f_back
+    def _note_file(self, path: Path, opener: FrameType, watcher: FrameType) -> None:
+        frames = list(itertools.takewhile(lambda each: each is not watcher, dict(traceback.walk_stack(opener))))
+        if any(hasattr(type(each.f_locals.get("self")), "fingerprint") for each in frames):  # A split reads an image.
+            return
+        if any(each.f_code.co_name == "<module>" for each in itertools.takewhile(self._is_others, frames)):
+            return  # A library reads its settings as it is imported.
         name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
         if name not in self.seen and not any(map(path.resolve().is_relative_to, self._covered)):
             self.seen[name] = present_digest(name)
@@ -99,5 +102,6 @@ def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
         path = Path(os.fsdecode(arguments[0])).absolute()
         is_data = path.suffix not in (".py", ".pyc") and not is_library(str(path))
         if is_data and arguments[2] & os.O_ACCMODE == os.O_RDONLY and path.is_file():
-            for reads in (reads for reads, files in _watchers.get() if files):
-                reads._note_file(path, sys._getframe(1))
+            for reads, watcher in _watchers.get():
+                if watcher:
+                    reads._note_file(path, sys._getframe(1), watcher)

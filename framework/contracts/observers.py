@@ -1,4 +1,4 @@
-"""The contracts of evaluators and trackers. Neither can change a run, so neither is part of its identity."""
+"""The contracts of evaluators and trackers. Neither can change what a run trains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping

@@ -16,7 +16,7 @@ from ..base.files import Arrays, digest
 from ..config.options import NestedExperiment, Section
 from ..config.reads import Reads
 from ..config.registry import Plugin, find
-from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user, walk
+from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user
 from ..config.settings import INHERITED, Settings
 from ..contracts import Augmentation, Dataset, Loss, Mix, Optimizer, Plan, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
@@ -32,9 +32,9 @@ from ..nets.features import freeze, layers_by_path
 from ..nets.network import Network
 from ..nets.precision import pinned_layers
 from ..storage.fitting import Start
-from ..storage.identity.code import whole_code
+from ..storage.identity.code import plugin_digest, whole_code
 from ..storage.identity.networks import initializers_digest
-from ..storage.identity.record import Identity, StoredRun, contents_of_paths, settings_of
+from ..storage.identity.record import Identity, StoredRun, contents_of_paths, counted_keys, settings_of
 from ..storage.model_files import check_fits, copy_network, load_network
 from .evaluation import Evaluation
 
@@ -299,7 +299,7 @@ class Experiment:
     @cached_property
     def reads(self) -> Reads:
         files = [source.file for plugin in plugins_in(self.config) for source in plugin.sources()]
-        return Reads(files, [path for key in walk(self.config, ENGINE_OPTIONS) for path in key.paths])
+        return Reads(files, [path for key in counted_keys(self.counted_config) for path in key.paths])
 
     @cached_property
     def data_fingerprints(self) -> dict[str, str]:
@@ -337,7 +337,12 @@ class Experiment:
         code, sources = whole_code(plugins, [model, *networks])
         code["the dataset's statistics"] = digest(dataset.image_shape, dataset.mean, dataset.deviation)
         reads, cached_runs = dict(self.reads.seen), sorted(self.reads.cached_runs)
-        return Identity(settings | derived, at_default, fingerprints, code, reads, cached_runs, sources=sources)
+        evaluators = {
+            name: digest(options, plugin_digest(find("evaluator", name)))
+            for name, options in (self.settings.evaluators or {}).items()
+        }
+        parts = settings | derived, at_default, fingerprints, code, reads, cached_runs, evaluators
+        return Identity(*parts, sources=sources)
 
     def _like(self, config: Config) -> "Experiment":
         return Experiment(config, self.stored_dataset, begun=self.begun, accept_code_change=self.accept_code_change)

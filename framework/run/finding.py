@@ -5,7 +5,7 @@ import glob
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.cache import cache_root
 from ..base.console import log
@@ -34,7 +34,8 @@ def find_run(asked: Experiment, workdir: str | Path | None, source: str | None) 
     """The run, with the experiment as it goes on there. A folder that holds anything else is refused."""
     if workdir is None:
         name, accept = _default_name(source), asked.accept_code_change
-        run = _among(asked, default_runs(source), lambda key: Path("runs", f"{name}-{key[:8]}"), accept, True)
+        runs = default_runs(source)
+        run = _earlier(asked, runs, accept) or _new(asked, runs, lambda key: Path("runs", f"{name}-{key[:8]}"))
     else:
         run = _in_workdir(asked, RunFolder(Path(workdir).expanduser()))
     if not run.stored:
@@ -71,7 +72,8 @@ def cached_run(experiment: Experiment, kind: str, *details: object) -> RunFolder
         own = [run for run in runs if user and run.folder.path.parent.name in (user.cached_runs or ())]
     others = [run for run in runs if run.folder.path.parent.name.endswith(ending) or run.identity.cached_runs is None]
     accept = bool(own) or experiment.accept_code_change
-    found = _among(experiment, own or others, lambda key: root / f"{key[:16]}-{ending}" / "run", accept, False)
+    found = _earlier(experiment, own or others, accept)
+    found = found or _new(experiment, others, lambda key: root / f"{key[:16]}-{ending}" / "run")
     note_cached_run(found.folder.path.parent.name, list(found.changes))
     return found.folder
 
@@ -104,37 +106,50 @@ def _in_workdir(asked: Experiment, folder: RunFolder) -> Run:
     return Run(experiment, folder, stored, stored.identity.code_changes(experiment.identity))
 
 
-def _among(
-    asked: Experiment, runs: list[StoredRun], path_for: Callable[[str], Path], accept: bool, is_workdir: bool
-) -> Run:
-    """The first of `runs` with this identity. Else, to `accept` a change, the first with other code. Else a new one."""
-    compared = ((run, *run.identity.compare_settings(asked.counted_config, asked.cluster.replicas)) for run in runs)
-    alike = [(run, kept) for run, kept, differences in compared if not differences]
+def _earlier(asked: Experiment, runs: list[StoredRun], accept: bool) -> Run | None:
+    """The first of `runs` with this identity or else, to `accept` a change, the first with other code."""
+    files, with_other_code = code_in_files(plugins_in(asked.counted_config)), None
+    # Comparing a run builds all the parts of its experiment, so runs that fix the same things share one.
     built: dict[str, Experiment] = {}
+    for stored, kept in _with_these_settings(asked, runs):
+        identity, prints = stored.identity, stored.identity.fingerprints
+        if not files.items() <= identity.code.items() and (with_other_code or not accept):
+            continue
+        fixed = digest(kept, prints.get("rows"), "validation_data" in prints, identity.cached_runs)
+        experiment = built[fixed] = built.get(fixed) or asked.continuing(stored, kept)
+        if not _other_inputs(stored, experiment):
+            run = Run(experiment, stored.folder, stored, identity.code_changes(experiment.identity))
+            if not run.changes:
+                return run
+            with_other_code = with_other_code or run
+    return with_other_code if accept else None
 
-    def going_on(code: dict[str, str]) -> Iterator[Run]:
-        for stored, kept in (each for each in alike if code.items() <= each[0].identity.code.items()):
-            identity, prints = stored.identity, stored.identity.fingerprints
-            fixed = digest(kept, prints.get("rows"), "validation_data" in prints, identity.cached_runs)
-            experiment = built[fixed] = built.get(fixed) or asked.continuing(stored, kept)
-            if not _other_inputs(stored, experiment):
-                yield Run(experiment, stored.folder, stored, identity.code_changes(experiment.identity))
 
-    same = (run for run in going_on(code_in_files(plugins_in(asked.counted_config))) if not run.changes)
-    if run := next(itertools.chain(same, going_on({}) if accept else ()), None):
-        return run
-    for stored in [run for run, _ in alike if not _other_inputs(run, asked)][:1]:
-        flags = f"--workdir={stored.folder.path} " * is_workdir + "--accept_code_change"
+def _new(asked: Experiment, runs: list[StoredRun], path_for: Callable[[str], Path]) -> Run:
+    """A run in a folder that is named after its identity."""
+    if stored := next((run for run, _ in _with_these_settings(asked, runs) if not _other_inputs(run, asked)), None):
+        path = stored.folder.path
         log.info(
             "%s has this config, but was computed by other code, so a new run starts. What has changed: %s. To go on "
-            "with that run, pass %s.",
-            *(stored.folder.path, _listed(stored.identity.code_changes(asked.identity)), flags),
+            "with that run, pass %s--accept_code_change.",
+            path,
+            _listed(stored.identity.code_changes(asked.identity)),
+            "" if path.is_relative_to(cache_root()) else f"--workdir={path} ",
         )
     for attempt in itertools.count():  # A run keeps its folder's name when its code changes, so the name may be taken.
         taken = StoredRun.read(folder := RunFolder(path_for(digest(asked.identity.digest, attempt))))
-        if not taken or taken.identity.digest == asked.identity.digest:  # Another process may just have begun it.
+        is_same = taken and taken.identity.digest == asked.identity.digest  # Another process has just begun it.
+        if not taken or (is_same and not taken.identity.code_changes(asked.identity)):
             break
     return _in_workdir(asked, folder)
+
+
+def _with_these_settings(asked: Experiment, runs: list[StoredRun]) -> Iterator[tuple[StoredRun, dict[str, Any]]]:
+    """Each with the options that it keeps."""
+    for run in runs:
+        kept, differences = run.identity.compare_settings(asked.counted_config, asked.cluster.replicas)
+        if not differences:
+            yield run, kept
 
 
 def _other_inputs(stored: StoredRun, experiment: Experiment) -> list[str]:

@@ -42,17 +42,23 @@ def conduct(
     """Every worker calls it. The chief alone holds the lock and writes."""
     if asked.settings.time_limit_seconds:
         stopping.limit_time(asked.settings.time_limit_seconds)
-    run, job = checked_run(kind, asked, workdir, source, stop_at_step)
-    folder = run.folder
-    if not job and not run.changes:
-        log.info("%s has already finished.", folder.path)
-        return on_chief(folder.summary)
+    while True:
+        run, job = checked_run(kind, asked, workdir, source, stop_at_step)
+        if job is None and not run.changes:
+            log.info("%s has already finished.", run.folder.path)
+            return on_chief(run.folder.summary)
+        with _locked(run, was_finished=job is None) as is_as_checked:
+            if is_as_checked:  # If not, another process has worked here between the check and the lock.
+                opened = OpenRun(run, source)
+                return job.work(opened, stop_at_step) if job else on_chief(opened.accept_as_finished)
+
+
+@contextlib.contextmanager
+def _locked(run: Run, was_finished: bool) -> Iterator[bool]:
     with contextlib.ExitStack() as held:
+        folder = run.folder
         on_chief(lambda: held.enter_context(locked(folder.lock_file, wait=False)))
-        if on_chief(lambda: StoredRun.read(folder) == run.stored and folder.summary_file.is_file() == (not job)):
-            opened = OpenRun(run, source)
-            return job.work(opened, stop_at_step) if job else on_chief(opened.accept_as_finished)
-    return conduct(kind, asked, workdir, source, stop_at_step)  # Another process was here before the lock.
+        yield on_chief(lambda: (StoredRun.read(folder), folder.summary_file.is_file()) == (run.stored, was_finished))
 
 
 def checked_run(

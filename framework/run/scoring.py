@@ -63,6 +63,8 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
         search_config(asked.config) if folder.is_search else asked.counted_config
     )
     refuse_differences(folder, (line for key, line in differences.items() if not key.startswith("dataset.")))
+    if asked.settings.init_from not in ("", folder.config()["init_from"]) and asked.start:
+        refuse_differences(folder, identity.other_fingerprints({"init_from": asked.start.fingerprint()}))
     if not identity.other_fingerprints({"training_data": asked.stored_dataset.train.fingerprint}):
         like = asked.continuing(stored, kept)
     else:  # The run has held out none of these rows.

@@ -15,7 +15,7 @@ Pixels = Annotated[int, Range(at_least=0, at_most=10_000)]
 @register("augmentation")
 def crop_flip(
     dataset: Dataset,
-    plan: Plan | None = None,
+    plan: Plan,
     *,
     padding: Pixels = 4,
     pad_with: Literal["reflection", "zeros"] = "reflection",
@@ -38,7 +38,7 @@ def crop_flip(
     row_choices, column_choices = (_crops(size, padding, pad_with) for size in (height, width))
     if alternate and not flip:
         raise InputError("augmentation.alternate alternates the flips, which are off. Set flip too, or neither.")
-    first_flips = np.random.RandomState(plan.seed if plan else 0).randint(2, size=len(dataset.train) * alternate)
+    first_flips = np.random.RandomState(plan.seed).randint(2, size=len(dataset.train) * alternate)
     if flip and not alternate:
         column_choices = np.concatenate([column_choices, column_choices[:, ::-1]])
 

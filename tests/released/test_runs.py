@@ -179,6 +179,18 @@ def test_a_begun_run_keeps_its_rows_when_their_rule_has_changed(monkeypatch):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["init_from", "online_teacher"])
+def test_a_network_that_cannot_be_compared_must_keep_its_path(name):
+    unpack(FIRST)
+    shutil.copy("trained.keras", "other.keras")
+    config = case(name)
+    (config if name == "init_from" else config["teacher"]).update(
+        {"init_from": "other.keras"} if name == "init_from" else {"sources": ["other.keras"]}
+    )
+    with refused("trained.keras", "other.keras"):
+        framework.train(config, FROZEN[FIRST][name]["workdir"], accept_code_change=True)
+
+
 def test_a_run_that_began_without_its_datasets_validation_split_goes_on_without():
     unpack(FIRST)
     np.savez("data.npz", **DATA, x_val=DATA["x_train"][:9], y_val=DATA["y_train"][:9])

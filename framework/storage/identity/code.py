@@ -26,6 +26,10 @@ def code_in_files(plugins: Sequence[Plugin], more: Iterable[Source] = ()) -> dic
     return code
 
 
+def plugin_digest(plugin: Plugin) -> str:
+    return digest([syntax_digest(source.text) for source in plugin.sources()], Values(plugin.factory).digest)
+
+
 def whole_code(plugins: Sequence[Plugin], models: Sequence[keras.Model]) -> tuple[dict[str, str], list[Source]]:
     """Of `plugins` that have been built, and of the custom layers of `models`. Returns their files too."""
     # A dataset's fingerprint covers whatever it reads, such as a folder that depends on the machine.

@@ -15,7 +15,7 @@ def network_digest(model: keras.Model) -> str:
     """A fingerprint of what the model computes. Names, and how it was stored, play no part."""
     # A subclass's config leaves out the layers that it makes itself.
     configs = [config_of(model), *(config_of(each) for each in all_layers(model) if not isinstance(each, keras.Model))]
-    custom = {each: Values(each, by_bytecode=True).digest for each in custom_definitions(model)}
+    custom = {each: Values(each).digest for each in custom_definitions(model)}
     functions, classes = ([custom[each] for each in custom if isinstance(each, kind)] for kind in (FunctionType, type))
     return digest(configs, functions, classes, *model.get_weights())
 

@@ -34,6 +34,8 @@ class Identity:
     reads: dict[str, str]
     # The folders of the runs that plugins took from the cache, such as a teacher's. None if they were not recorded.
     cached_runs: list[str] | None
+    # Of each evaluator's code and options. One may be added or dropped, but its metrics may not change their meaning.
+    evaluators: dict[str, str] = field(default_factory=dict)
     # Each with its `step` and what `changed`.
     accepted_code_changes: list[dict[str, Any]] = field(default_factory=list)
     # Why its result is wrong, if an earlier release trained it wrongly.
@@ -62,7 +64,9 @@ class Identity:
             kept["micro_batch_size"] = (
                 self.settings["micro_batch_size"] if is_free else config["batch_size"] // replicas
             )
-        lines, settings = {}, settings | kept
+        # A run may name a file that it has no fingerprint of.
+        named = {key.key: _as_json(key.value) for key in walk(config, ENGINE_OPTIONS) if key.key in self.settings}
+        lines, settings = {}, named | settings | kept
         for key in sorted(settings.keys() | self.settings.keys()):
             then, now = self.settings.get(key, "(unset)"), settings.get(key, "(unset)")
             # An option that a plugin has gained or lost since makes no difference while it is left alone.
@@ -77,14 +81,20 @@ class Identity:
     def other_fingerprints(self, now: Mapping[str, str]) -> list[str]:
         return [f"{name}: changed" for name, then in self.fingerprints.items() if now.get(name, then) != then]
 
-    def present_reads(self) -> dict[str, str]:
-        return {name: present_digest(name) for name in self.reads}
+    def reads_as_of(self, now: "Identity") -> dict[str, str]:
+        """What this run has read, by the names that it has `now`: a file may have moved with the one beside it."""
+        old, new = ([(Path(name).name, value) for name, value in each.reads.items()] for each in (self, now))
+        return now.reads if old == new else self.reads
 
     def code_changes(self, now: "Identity") -> list[str]:
         """What has changed since this run was computed. New code comes with a change of the old, which says enough."""
-        then = self.code | self.reads | {"the cached runs": self.cached_runs or []}
-        present = now.code | self.present_reads() | now.reads | {"the cached runs": now.cached_runs}
+        reads = self.reads_as_of(now)
+        then = self.code | reads | {"the cached runs": self.cached_runs or []}
+        present = now.code | _present(reads) | now.reads | {"the cached runs": now.cached_runs}
         changed = [name for name in then if present.get(name) != then[name]]
+        changed += [
+            f"evaluator {name}" for name, was in self.evaluators.items() if now.evaluators.get(name, was) != was
+        ]
         return changed or sorted(present.keys() - then.keys())
 
     def carried_on(self, now: "Identity", step: int, changes: Sequence[str]) -> "Identity":
@@ -92,7 +102,8 @@ class Identity:
         return dataclasses.replace(
             now,
             at_default=sorted({*now.at_default, *self.at_default} & now.settings.keys()),
-            reads=self.present_reads() | now.reads,
+            reads=_present(self.reads_as_of(now)) | now.reads,
+            evaluators=self.evaluators | now.evaluators,
             accepted_code_changes=[*self.accepted_code_changes, *[{"step": step, "changed": changes}] * bool(changes)],
         )
 
@@ -146,6 +157,10 @@ def _contents(path: Path | tuple[Path, ...], key: Key) -> str:
     return digest(
         [(str(file.relative_to(path)), file_digest(file)) for file in sorted(path.rglob("*")) if file.is_file()]
     )
+
+
+def _present(reads: Mapping[str, str]) -> dict[str, str]:
+    return {name: present_digest(name) for name in reads}
 
 
 def _as_json(value: Any) -> Any:

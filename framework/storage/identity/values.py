@@ -2,13 +2,16 @@
 
 import contextlib
 import dis
+import functools
+import gc
 import hashlib
+import logging
 import os
 import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,13 +26,12 @@ MAX_OBJECTS = 200_000
 class Values:
     """A `digest` of the globals and captured variables that a definition names, and so on from those.
 
-    Code without a file, as in a notebook, counts by its bytecode, and so does all of the user's `by_bytecode`. What it
-    reads and cannot be looked into is never the same twice. `sources` has the user's files that were met.
+    Functions count by their bytecode. What a notebook's code reads and cannot be looked into is never the same twice.
+    `sources` has the user's files that were met.
     """
 
-    def __init__(self, definition: Any, by_bytecode: bool = False) -> None:
+    def __init__(self, definition: Any) -> None:
         self.sources: list[Source] = []
-        self._by_bytecode = by_bytecode
         unknown = "" if source_of(home_of(definition)) else uuid.uuid4().hex
         hasher, pending = hashlib.sha256(), [definition]
         seen: dict[int, Any] = {}  # Holding each object keeps its id its own.
@@ -65,8 +67,7 @@ class Values:
         if isinstance(value, type):
             return [*value.__bases__, *(each for each in vars(value).items() if _is_telling(*each))]
         self.sources += [] if files else sources_behind(list(_imports(value.__code__)))
-        own = bytecode(value.__code__) if self._by_bytecode or not files else None
-        return [own, value.__defaults__, value.__kwdefaults__, *_read_by(value)]
+        return [bytecode(value.__code__), value.__defaults__, value.__kwdefaults__, *_read_by(value)]
 
 
 def bytecode(code: CodeType) -> str:
@@ -129,6 +130,11 @@ def _is_telling(key: str, member: Any) -> bool:
 def _contents(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic):
         return [value.tolist() if value.dtype.hasobject else digest(np.asarray(value))]
+    if isinstance(value, logging.Logger) or value is os.environ:  # A variable counts when it is read.
+        return []
+    is_users_cache = isinstance(value, functools._lru_cache_wrapper) and not is_librarys(value)
+    if is_users_cache or isinstance(value, MappingProxyType):  # Each hides a dict.
+        return [each for each in gc.get_referents(value) if each is not getattr(value, "__dict__", None)]
     if isinstance(value, property):
         return [value.fget]
     if hasattr(type(value), "numpy"):  # Tensors and variables.

@@ -13,6 +13,7 @@ import pytest
 import framework
 from framework.config import registry
 from framework.config.sources import syntax_digest
+from tests.known_teachers import folders
 from tests.support import BANK, REFERENCE, ROOT, command, config_flag, refused, tiny
 
 PLUGIN = """
@@ -306,7 +307,7 @@ def test_shipped_plugins_and_the_engine_count_as_any_code_and_a_new_file_needs_n
     plugin.write_text(plugin.read_text().replace("(step + 1)", "(step + 2)"))
     engine.write_text(engine.read_text().replace("clock.rate, self._decays", "-clock.rate, self._decays"))
     done = command(*flags, **variables, status=2)
-    assert "changed: framework/engine/step.py, plugins/schedules/_warmup.py." in done.stderr
+    assert "changed: framework/engine/step.py, plugins/schedules/_warmup.py, schedule constant." in done.stderr
     command(flags[0], "--config.schedule.name=mine", "--workdir=added", "--stop_at_step=0", **variables)
     assert Path("added/source/added.py").read_text() == BASE
 
@@ -392,3 +393,87 @@ def test_a_new_run_builds_its_teacher_once():
 
     framework.train(tiny(loss="kd", teacher="counted"), "run", stop_at_step=0)
     assert len(built) == 1
+
+
+def afresh(**changes):
+    """As in a new process."""
+    for module in [each for each in sys.modules if each.startswith("_stillhouse_user")]:
+        del sys.modules[module]
+    return experiment(**changes)
+
+
+@pytest.mark.parametrize(
+    ("top", "rate"),
+    [
+        ("import functools\n@functools.cache\ndef read(): return float(open('rate').read())", "read()"),
+        ("import types\nRATES = types.MappingProxyType({0: float(open('rate').read())})", "RATES[0]"),
+        ("choice = {'0.1': lambda: 0.1, '0.2': lambda: 0.2, '0.3': lambda: 0.3}[open('rate').read()]", "choice()"),
+    ],
+    ids=["a cached function", "a read-only dict", "a choice of functions"],
+)
+def test_what_was_read_earlier_in_the_process_counts(top, rate):
+    write(mine__my_plugin=PLUGIN.format(top=top, late=f"rate = {rate}", rate="rate"))
+    results = []
+    for value in ("0.1", "0.2", "0.3", "0.2"):
+        Path("rate").write_text(value)
+        results.append(framework.train(afresh())["weights_sha256"])
+    assert len(set(results)) == len(list(Path("runs").iterdir())) == 3 and results[1] == results[3]
+
+
+def test_a_file_beside_the_images_counts_and_the_images_do_not_count_twice():
+    data = folders(root="data")
+    text = PLUGIN.format(top="", late="", rate="0.1") + METHOD.replace("my_loss(*,", "my_loss(dataset, *,").replace(
+        "    entropy =", "    dataset.train.read(dataset.train.labels), open('data/weights.txt').read()\n    entropy ="
+    )
+    write(mine__my_plugin=text)
+    Path("data/weights.txt").write_text("1")
+    assert list(experiment(dataset=data, loss="my_loss", batch_size=4).identity.reads) == ["data/weights.txt"]
+
+
+def test_a_logger_and_the_environment_as_a_whole_do_not_count(monkeypatch):
+    top = "import logging\nfrom os import environ\nlogger = logging.getLogger(environ['MY_JOB'])"
+    write(mine__my_plugin=PLUGIN.format(top=top, late="logger.debug('')", rate="float(environ.get('MY_RATE', 0.1))"))
+    for job in (1, 2):
+        monkeypatch.setenv("MY_JOB", str(job))
+        framework.train(afresh(), "run", stop_at_step=job)
+
+
+def test_a_network_may_move_with_its_class_names():
+    framework.train(tiny(), "first")
+    framework.train(tiny(model={"name": "keras", "path": "first/model.keras"}), "run", stop_at_step=1)
+    Path("first").rename("moved")
+    for step in (2, 3):
+        framework.train(tiny(model={"name": "keras", "path": "moved/model.keras"}), "run", stop_at_step=step)
+
+
+METRIC = """
+import numpy as np
+from framework import Evaluator, register
+
+@register("evaluator")
+def scaled(*, scale=1.0):
+    return Evaluator(lambda classify, images, labels: {"scaled": np.full(len(labels), FACTOR * scale)})
+"""
+
+
+def test_an_evaluator_may_come_and_go_but_not_change():
+    def train(factor, **evaluators):
+        write(mine__my_plugin=BASE, my_metric=METRIC.replace("FACTOR", factor))
+        return framework.train(experiment(plugins=["mine/my_plugin.py", "my_metric.py"], evaluators=evaluators))[
+            "final"
+        ]
+
+    first = train("1", scaled={})
+    assert train("1") == train("1", scaled={}, flip={}) == first and first["scaled"] == 1
+    assert train("2", scaled={})["scaled"] == 2 and train("2", scaled={"scale": 3})["scaled"] == 6
+
+
+def test_evaluating_a_workdir_refuses_another_init_from():
+    for seed in (0, 1):
+        framework.train(tiny(seed=seed), f"start{seed}")
+    final = framework.train(tiny(init_from="start0"), "run")["final"]
+    with refused("init_from: changed"):
+        framework.evaluate(tiny(init_from="start1"), "run")
+    Path("start0").rename("moved")
+    for place in ("start0", "moved"):
+        assert framework.evaluate(tiny(init_from=place), "run") | {"step": 8} == final
