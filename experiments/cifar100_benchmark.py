@@ -81,8 +81,7 @@ def _losses(teacher: str) -> dict[str, dict[str, Any]]:
         review["teacher_features"] = ("block1.0_1_bn", "block2.0_1_bn", "last_bn", "pool")
     options: dict[str, dict[str, Any]] = {
         "dkd": {"beta": DKD_BETA.get(teacher, 8.0)},
-        "fitnet": {"adapter": "mdistiller"},
-        "attention_transfer": {"features": stages, "align": "pool"},
+        "attention_transfer": {"features": stages},
         "similarity": {"feature": stages[-1]},
         "review_kd": review,
     }

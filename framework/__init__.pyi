@@ -21,6 +21,7 @@ from .base.patterns import matching as matching
 from .base.pickles import load_pickle as load_pickle
 from .base.prefetch import prefetched as prefetched
 from .base.quiet import load_tensorflow as load_tensorflow
+from .base.secrets import without_secrets as without_secrets
 from .base.stopping import heartbeat as heartbeat
 from .cli.commands import config_from_flags as config_from_flags
 from .cli.commands import run_command as run_command
@@ -75,6 +76,13 @@ from .contracts.terms import on_views as on_views
 from .contracts.terms import pooled_to as pooled_to
 from .contracts.terms import resized_like as resized_like
 from .data.bank import Bank as Bank
+from .data.bank import is_our_bank as is_our_bank
+from .data.image_files import IMAGE_NAME as IMAGE_NAME
+from .data.image_files import Listing as Listing
+from .data.image_files import composed as composed
+from .data.image_files import list_images as list_images
+from .data.image_files import read_image_file as read_image_file
+from .data.image_files import visible_entries as visible_entries
 from .data.images import ImageFacts as ImageFacts
 from .data.images import centre_crop as centre_crop
 from .data.images import decode_window as decode_window
@@ -85,6 +93,7 @@ from .data.images import process_images as process_images
 from .data.subsets import Rows as Rows
 from .hardware.cluster import on_chief as on_chief
 from .hardware.processor import describe_processor as describe_processor
+from .nets.features import layers_by_path as layers_by_path
 from .nets.network import Forward as Forward
 from .nets.network import Network as Network
 from .run.experiment import Experiment as Experiment

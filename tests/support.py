@@ -89,6 +89,11 @@ def group(arrays, *names):
     return np.concatenate([array.ravel() for key, array in arrays.items() if key.partition("/")[0] in names])
 
 
+def assert_has(metrics, expected, tolerance):
+    """Today's metrics may have more keys than a release's."""
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=tolerance)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

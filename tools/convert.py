@@ -12,7 +12,9 @@ from pathlib import Path
 from absl import flags
 
 import framework
-from framework import InputError, atomic, log, run_command, write_json
+from framework import InputError, log, run_command
+
+from .outputs import claim_model, write_model
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The .keras file to write.", required=True, flag_values=FLAGS)
@@ -20,7 +22,7 @@ flags.DEFINE_list("mean", None, "Each channel's mean, on the scale of 0 to 1.", 
 flags.DEFINE_list("deviation", None, "Each channel's deviation, on the scale of 0 to 1.", flag_values=FLAGS)
 flags.DEFINE_integer("image_size", None, "What it was trained on. Default: 224 or 32, by its stem.", flag_values=FLAGS)
 flags.DEFINE_string("class_names", None, "A text file with each class's name on a line.", flag_values=FLAGS)
-flags.DEFINE_bool("overwrite", False, "Replace the output if it exists.", flag_values=FLAGS)
+flags.DEFINE_bool("overwrite", False, "Replace an earlier conversion.", flag_values=FLAGS)
 
 MAX_NAMES_BYTES = 16 << 20
 
@@ -31,18 +33,12 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("give one source and no --config flags: a file of weights, or a name like hf://OWNER/NAME.")
     if output.suffix != ".keras":
         raise InputError(f"--output is {output}. Give a name that ends in .keras.")
-    if output.is_dir() or (output.exists() and not FLAGS.overwrite):
-        raise InputError(f"{output} exists. Choose another --output, or pass --overwrite to replace a file.")
+    claim_model(output, FLAGS.overwrite)
     options = {name: FLAGS[name].value for name in ("mean", "deviation", "image_size") if FLAGS[name].present}
     model = framework.load_network(arguments[0], options=options)
     classes = model.outputs[0].shape[-1]
     names = _read_names(Path(FLAGS.class_names).expanduser(), classes) if FLAGS.class_names else model.class_names
-    # The names of a file that is being replaced must not pass to this one.
-    output.with_suffix(".classes.json").unlink(missing_ok=True)
-    with atomic(output) as partial:
-        model.save(partial)
-    if names:
-        write_json(output.with_suffix(".classes.json"), list(names))
+    write_model(model, names, output)
     log.info(
         "Wrote %s: a %s from images of shape %s to %d classes.", output, model.name, model.input_shape[1:], classes
     )

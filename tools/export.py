@@ -6,13 +6,19 @@ An output that does not end in .keras is a SavedModel folder. Either takes float
 logits. The class names go to NAME.classes.json beside a .keras file; a SavedModel has a class_names() function.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 import framework
-from framework import InputError, RunFolder, atomic, atomic_folder, config_from_flags, log, run_command, write_json
+from framework import InputError, RunFolder, atomic_folder, config_from_flags, log, run_command, write_json
+
+from .outputs import claim, claim_model, one_line_on_failure, write_model
+
+NAMES_FILE = "assets.extra/classes.json"
+SAVED_FILE = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)")
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", required=True, flag_values=FLAGS)
@@ -34,18 +40,24 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"'{arguments[0]}' belongs to no flag. Give the run as --workdir=RUN.")
     if not run.config_file.is_file():
         raise InputError(f"{run.path} holds no run. Give the folder that has its config.json.")
-    is_export = output.is_file() if output.suffix == ".keras" else (output / "saved_model.pb").is_file()
-    if output.exists() and not (FLAGS.overwrite and is_export):
-        raise InputError(f"{output} exists. Choose another --output; --overwrite replaces only an earlier export.")
-    config_from_flags(str(run.config_file), overrides, for_training=False)  # The run's plugins may define layers.
+    if output.suffix == ".keras":
+        claim_model(output, FLAGS.overwrite)
+    else:
+        claim(output, FLAGS.overwrite, _is_only_an_export)
+    config_from_flags(str(run.config_file), overrides, for_training=False)  # --config.plugins may define layers.
     model, class_names = framework.load_network(run.path, FLAGS.weights, FLAGS.classifier), run.class_names()
     if output.suffix == ".keras":
-        write_json(output.with_suffix(".classes.json"), class_names)
-        with atomic(output) as partial:
-            model.save(partial)
+        write_model(model, class_names, output)
     else:
         _write_saved_model(model, class_names, output)
     log.info("Wrote the %s weights of %s to %s.", FLAGS.weights, run.path, output)
+
+
+def _is_only_an_export(folder: Path) -> bool:
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+    return (
+        folder.is_dir() and (not files or NAMES_FILE in files) and all(map(SAVED_FILE.fullmatch, files - {NAMES_FILE}))
+    )
 
 
 def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None:
@@ -58,9 +70,9 @@ def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None
     pixels = tf.TensorSpec([None, *shape[1:]], name="pixels")
     archive.add_endpoint("serve", lambda images: model(images, training=False), input_signature=[pixels])
     archive.add_endpoint("class_names", tf.function(lambda: tf.constant(class_names)), input_signature=[])
-    with atomic_folder(output) as partial:
+    with atomic_folder(output) as partial, one_line_on_failure(output):
         archive.write_out(str(partial), verbose=False)
-        write_json(partial / "assets.extra" / "classes.json", class_names)
+        write_json(partial / NAMES_FILE, class_names)
 
 
 if __name__ == "__main__":

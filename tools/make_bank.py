@@ -14,15 +14,17 @@ from absl import flags
 import framework
 from framework import InputError, RunFolder, config_from_flags, log, run_command
 
+from .outputs import claim
+
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The .npy file to write.", required=True, flag_values=FLAGS)
 flags.DEFINE_string("config", None, "The experiment whose training split the bank covers.", flag_values=FLAGS)
 flags.DEFINE_integer("count", None, "Keep this many, spaced evenly by loss.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_bool("keep_order", False, "Take the first source as the best, without measuring.", flag_values=FLAGS)
+flags.DEFINE_bool("keep_order", False, "Store the sources in their order, not by loss.", flag_values=FLAGS)
 flags.DEFINE_enum("dtype", "float32", ["float32", "float16"], "float16 halves the size.", flag_values=FLAGS)
 flags.DEFINE_list("classes", [], "For each of the dataset's classes, the teachers' number or name.", flag_values=FLAGS)
 flags.DEFINE_bool("scan", True, "Refuse a teacher that seems wrong. --noscan turns it off.", flag_values=FLAGS)
-flags.DEFINE_bool("overwrite", False, "Replace the output if it exists.", flag_values=FLAGS)
+flags.DEFINE_bool("overwrite", False, "Replace an earlier bank.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -32,8 +34,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("no source was given. List run folders or weight files after the flags.")
     if FLAGS.keep_order and FLAGS.count:
         raise InputError("--count chooses by loss, so it cannot go with --keep_order. Leave one out.")
-    if output.is_dir() or (output.exists() and not FLAGS.overwrite):
-        raise InputError(f"{output} exists. Choose another --output, or pass --overwrite to replace a file.")
+    claim(output, FLAGS.overwrite, framework.is_our_bank)
     config = config_from_flags(FLAGS.config or _config_of_a_run(sources), overrides, for_training=False)
     experiment = framework.Experiment(config)
     if not FLAGS.keep_order:

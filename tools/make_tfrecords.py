@@ -34,7 +34,7 @@ flags.DEFINE_string("label_column", "", "Of Parquet files, where they have sever
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
-    output = Path(FLAGS.output).expanduser().absolute()
+    output = Path(FLAGS.output).expanduser().resolve()
     if arguments or not all(key.startswith("dataset.") and key != "dataset.name" for key in overrides):
         raise InputError("this command takes only the flags that --help lists. Use --data_dir and --output.")
     if output.exists() and (output.is_file() or any(output.iterdir())):
@@ -54,7 +54,9 @@ def _write_image_folder(overrides: dict[str, str], folder: Path) -> Sequence[str
     config = framework.resolve_config({"dataset": section, "model": "linear"}, overrides)
     dataset = framework.Experiment(config).stored_dataset
     # Under these names `imagenet` gives each split the role that it had in the folder.
-    splits = {"test": dataset.test, "dev": dataset.validation} if dataset.validation else {"validation": dataset.test}
+    splits = (
+        {"test": dataset.test, "validation": dataset.validation} if dataset.validation else {"validation": dataset.test}
+    )
     for name, split in ({"train": dataset.train} | splits).items():
         if len(split):
             _write_split(split, folder, name)
@@ -66,7 +68,7 @@ def _write_parquet(splits: dict[str, list[Path]], folder: Path) -> Sequence[str]
     for name, files in splits.items():
         labels = dataset.labels(files)
         if "train" not in name and set(labels) <= {None, -1}:
-            log.warning("The split '%s' is left out, since it has no labels.", name)
+            log.info("The split '%s' is left out, since it has no labels.", name)
         else:
             _write_rows(dataset.examples(files), len(labels), folder, name)
     return dataset.class_names

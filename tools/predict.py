@@ -17,7 +17,9 @@ from typing import TextIO
 from absl import flags
 
 import framework
-from framework import InputError, RunFolder, atomic, config_from_flags, run_command
+from framework import InputError, atomic, run_command
+
+from .outputs import begins_with, claim
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The CSV file to write. Default: the standard output.", flag_values=FLAGS)
@@ -25,9 +27,8 @@ flags.DEFINE_integer("top", 5, "How many classes to give for each image.", lower
 flags.DEFINE_integer("image_size", None, "For a model that leaves it open.", 1, 4096, flag_values=FLAGS)
 flags.DEFINE_integer("batch_size", 64, "Images at once.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_integer("bit_depth", None, "The bits in use in images of 16 bits.", 8, 16, flag_values=FLAGS)
-flags.DEFINE_bool("overwrite", False, "Replace the output if it exists.", flag_values=FLAGS)
+flags.DEFINE_bool("overwrite", False, "Replace earlier predictions.", flag_values=FLAGS)
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jfif"}
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 NOT_PLAIN_TEXT = re.compile(r"\s*[=+\-@'].*|[\t\r].*|[\d\s.,:/%$()-]*\d[\d\s.,:/%()eE+-]*|true|false", re.I | re.S)
 
@@ -37,11 +38,9 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("give a run folder or a model, and then at least one image file or folder.")
     source, files = arguments[0], [file for argument in arguments[1:] for file in _images_at(Path(argument))]
     output = Path(FLAGS.output).expanduser() if FLAGS.output else None
-    if output and (output.is_dir() or (output.exists() and not FLAGS.overwrite)):
-        raise InputError(f"{output} exists. Choose another --output, or pass --overwrite to replace a file.")
-    if (config := RunFolder(Path(source)).config_file).is_file():
-        config_from_flags(str(config), overrides)  # The run's plugins may define layers.
-    elif overrides:
+    if output:
+        claim(output, FLAGS.overwrite, begins_with(b"file,class_1,probability_1"))
+    if overrides:  # --config.plugins may define layers.
         framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
     predictor = framework.Predictor(source, FLAGS.image_size, FLAGS.batch_size, FLAGS.bit_depth)
     top = min(FLAGS.top, len(predictor.class_names))
@@ -61,16 +60,9 @@ def _images_at(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise InputError(f"there is no image or folder at {path}. Correct the path.")
-    found = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not file.is_dir()
-    ]
-    if not found:
-        raise InputError(f"{path} holds no file that ends in {', '.join(sorted(IMAGE_SUFFIXES))}. Name the files.")
-    return found
+    if not (found := framework.list_images(path).images()):
+        raise InputError(f"{path} holds no image. Correct the path.")
+    return [Path(file) for file in found]
 
 
 def _as_text(text: str) -> str:

@@ -9,10 +9,11 @@ from absl import flags
 
 from framework import InputError, StillhouseError, atomic, log, run_command
 
+from .outputs import begins_with
 from .reports import formats
 from .reports.arms import choose_baseline, collect_arms, collect_searches
 from .reports.metrics import find_metrics
-from .reports.page import render_page
+from .reports.page import PAGE_START, render_page
 from .reports.searches import search_table
 from .reports.table import make_table
 
@@ -34,6 +35,8 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     # One table, so that the output stays a file of its format. The page has both.
     print(RENDERERS[FLAGS.format](table or search_table(searches)), end="")
     page = Path(FLAGS.html) if FLAGS.html else roots[0] / "report.html"
+    if page.is_file() and not begins_with(PAGE_START.encode())(page):
+        raise InputError(f"{page} exists, and is no report. Choose another place with --html.")
     try:
         with atomic(page) as partial:
             text = render_page(roots[0].resolve().name, table, arms, searches)

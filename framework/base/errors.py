@@ -1,7 +1,8 @@
 """The ways in which a run ends early."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class StillhouseError(Exception):
@@ -32,6 +33,15 @@ class Stopped(StillhouseError):
     """A signal or the time limit ended the run. The same call resumes it."""
 
     exit_status = 75
+
+
+@contextlib.contextmanager
+def within(place: str) -> Iterator[None]:
+    """Puts `place` before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in {place}: {error}") from None
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -65,8 +65,9 @@ def naming_bad_paths() -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that replaces `path`, durably, if the block succeeds."""
-    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
+    """Yields a temporary path that replaces `path`, durably, if the block succeeds. A link stays one."""
+    name, path = path.name, path.resolve() if path.is_symlink() else path
+    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{name}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +83,8 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder that replaces `folder` if the block succeeds. It clears what a killed writer left."""
-    partial = folder.with_name(PARTIAL_PREFIX + folder.name)
+    folder = folder.resolve()
+    partial, earlier = (folder.with_name(f"{PARTIAL_PREFIX}{word}{folder.name}") for word in ("", "earlier-"))
     shutil.rmtree(partial, ignore_errors=True)
     try:
         with writing(folder):
@@ -90,8 +92,11 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             yield partial
             for path in partial.rglob("*"):
                 sync(path)
-            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():
+                shutil.rmtree(earlier, ignore_errors=True)
+                folder.rename(earlier)
             partial.rename(folder)
+            shutil.rmtree(earlier, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

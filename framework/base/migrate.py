@@ -15,12 +15,18 @@ import numpy as np
 
 from .errors import InputError
 from .files import digest, read_json
+from .secrets import without_secrets
 from .versions import CONFIG, IDENTITY
 
 Record = dict[str, Any]
 
-# By plugin, options that the first release lacked, with the values that it behaved as.
-FIRST_DEFAULTS: dict[str, Record] = {"fitnet": {"adapter": "linear"}, "attention_transfer": {"align": "resize"}}
+# By plugin, options that an earlier release lacked, with the values that it behaved as.
+EARLIER_DEFAULTS: dict[str, Record] = {
+    "fitnet": {"adapter": "linear"},
+    "attention_transfer": {"align": "resize"},
+    "step": {"round_to_zero": True},
+    **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},
+}
 _FINGERPRINTS = {
     "the training data": "training_data",
     "the test data": "test_data",
@@ -34,7 +40,7 @@ def read_config(file: Path) -> Record:
     config = CONFIG.read(file)
     del config["format_version"]
     for section in _sections(config):
-        section |= FIRST_DEFAULTS.get(str(section.get("name")), {}) | section
+        _upgrade(section, "")
     return config
 
 
@@ -45,11 +51,9 @@ def read_identity(file: Path) -> Record:
         return IDENTITY.read(
             file, at_default=list, code=dict, reads=dict, evaluators=dict, accepted_code_changes=list, flaws=list
         )
-    settings, at_default = stored["settings"], set(stored.get("at_default", ["micro_batch_size"]))
-    for key in [key for key in settings if key.endswith(".name")]:
-        for option, value in FIRST_DEFAULTS.get(settings[key], {}).items():
-            if settings.setdefault(key.removesuffix("name") + option, value) == value:
-                at_default.add(key.removesuffix("name") + option)
+    settings, at_default = without_secrets(stored["settings"]), set(stored.get("at_default", ["micro_batch_size"]))
+    for prefix in {key[: key.rfind(".") + 1] for key in settings}:
+        at_default |= _upgrade(settings, prefix)
 
     code, fingerprints = {"framework": f"format version {version}"}, {"init_from": "", "teacher": ""}
     for name, value in stored["fingerprints"].items():
@@ -82,6 +86,17 @@ def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarr
     count = round(holdout * examples) if holdout < 1 else int(holdout)
     held_out = np.sort(np.random.RandomState(0).permutation(examples)[:count])
     return np.delete(np.arange(examples), held_out)[: config["train_examples"] or None], held_out
+
+
+def _upgrade(values: Record, prefix: str) -> set[str]:
+    """Brings the section whose keys begin with `prefix` up to date, and returns those at an earlier default."""
+    name = values.get(f"{prefix}name")
+    if name == "sam" and values.pop(f"{prefix}adaptive", False):
+        values |= {f"{prefix}name": "asam", f"{prefix}eta": 0.0, f"{prefix}scale_biases": True}
+    earlier = EARLIER_DEFAULTS.get(str(name), {})
+    if name is None and f"{prefix}ema_decay" in values:  # The engine's own keys.
+        earlier = {"estimate_statistics": "off"} | ({"ema_warmup": False} if values[f"{prefix}ema_decay"] else {})
+    return {prefix + key for key, value in earlier.items() if values.setdefault(prefix + key, value) == value}
 
 
 def _paths_of(network: str, config: Record) -> Record:

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -12,7 +14,10 @@ from keras.src.backend.common import global_state
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
+from tensorflow.python.ops import gen_nn_ops
 from tensorflow.python.util import _pywrap_util_port
+
+_CONVOLUTIONS = {"conv2d": gen_nn_ops.conv2d, "conv3d": gen_nn_ops.conv3d}
 
 
 def all_layers(model: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
@@ -35,9 +40,39 @@ def is_compiling_with_xla() -> bool:
     return bool(tf.__internal__.get_enclosing_xla_context())
 
 
-def called_graph(operation: tf.Operation) -> tf.Graph:
-    """The body of a `PartitionedCall`."""
-    return operation.graph._get_function(operation.get_attr("f").name).graph
+def called_graphs(operation: tf.Operation) -> list[tf.Graph]:
+    """The bodies of a call, a branch or a loop."""
+    functions = (each for value in operation.node_def.attr.values() for each in (value.func, *value.list.func))
+    return [operation.graph._get_function(each.name).graph for each in functions if each.name]
+
+
+def convolutions_through(wrapper: Callable[[Any, dict[str, Any]], tf.Tensor]) -> AbstractContextManager[Any]:
+    """A block in which every convolution, whatever layer makes it, is `wrapper(the operation, its arguments)`."""
+
+    def wrapped(operation: Any) -> Any:
+        bind = inspect.signature(operation).bind
+        return lambda *given, **named: wrapper(operation, bind(*given, **named).arguments)
+
+    return mock.patch.multiple(gen_nn_ops, **{name: wrapped(each) for name, each in _CONVOLUTIONS.items()})
+
+
+def thawed(layer: keras.Layer) -> AbstractContextManager[Any]:
+    """A block in which a frozen layer runs as a trainable one, while its variables stay frozen."""
+    return mock.patch.object(layer, "_trainable", True)
+
+
+def in_modes(training: Mapping[int, bool]) -> AbstractContextManager[Any]:
+    """A block in which the layers with these ids train or not, whatever their callers say."""
+    call = keras.Layer.__call__
+
+    def in_its_mode(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
+        if id(layer) not in training:
+            return call(layer, *arguments, **options)
+        # Keras would hand this layer's mode on to all that run after it.
+        with mock.patch.dict(vars(layer._get_call_context())):
+            return call(layer, *arguments, **options | {"training": training[id(layer)]})
+
+    return mock.patch.object(keras.Layer, "__call__", in_its_mode)
 
 
 def flat_caller(traced: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:

@@ -8,12 +8,17 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ..base import migrate
+from ..base.console import log
 from ..base.errors import InputError, suggest
 from ..base.quiet import load_tensorflow
 from .discovery import blamed_on, private_name, run_file
 from .sources import INSTALL_ROOT
 
 SHIPPED = INSTALL_ROOT / "experiments"
+
+
+class StoredText(str):
+    """A value of a config.json, which may be someone else's."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,23 @@ class ExperimentFile:
 
 
 def load_config(spec: str | Path) -> ConfigDict:
-    """The config of an experiment file, or of a run's config.json."""
+    """The config of an experiment file, or of a run's config.json, whose `plugins` are left out and never run."""
+    if isinstance(spec, StoredText):
+        raise InputError(f"a config.json names the experiment file {spec}, and its code is not run. Name it in a flag.")
     file = ExperimentFile.find(spec)
     if file.path.suffix == ".json":
-        return ConfigDict(migrate.read_config(file.path), type_safe=False)
+        stored = migrate.read_config(file.path)
+        if plugins := stored.pop("plugins", ()):
+            listed = ",".join(map(str, plugins))
+            log.info("A run's own plugins are loaded only if you name them, as in --config.plugins=%s", listed)
+        return ConfigDict(_marked(stored), type_safe=False)
     config = file.call("get_config", *([] if file.argument is None else [file.argument]))
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"{file.path} has no get_config() that returns a ConfigDict. Define one.")
     return ConfigDict(config.to_dict() if isinstance(config, ConfigDict) else config, type_safe=False)
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _marked(each) for key, each in value.items()}
+    return StoredText(value) if isinstance(value, str) else value

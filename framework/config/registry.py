@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..base.errors import InputError, suggest
-from .options import Option, options_of
+from .options import Option, Section, options_of
 from .sources import Namespace, Source, home_of, sources_of
 
 # What a factory of each kind may ask for, by the names of its ordinary parameters.
@@ -52,6 +52,12 @@ class Plugin:
     @property
     def home(self) -> Namespace:
         return home_of(inspect.unwrap(self.factory))
+
+    @property
+    def wrapped_slot(self) -> str | None:
+        """The option through which it wraps another plugin of its own kind."""
+        sections = ((name, option.mark(Section)) for name, option in self.options.items())
+        return next((name for name, section in sections if section and section.kind == self.kind), None)
 
     def sources(self) -> list[Source]:
         return [*sources_of(self.home), *sources_of(self.registered_in)]

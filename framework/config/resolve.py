@@ -14,6 +14,7 @@ from .experiment_files import load_config
 from .options import REQUIRED, FlagText, Incidental, NestedExperiment, Option, Section, Sections, options_of, scheme_of
 from .registry import Plugin, find, plugins_of
 from .settings import INHERITED, Settings
+from .switching import carry_over
 
 Config = dict[str, Any]
 
@@ -181,7 +182,7 @@ def _resolve_section(option: Option, written: Any, flags: Any, key: str) -> Conf
         and old_name not in (None, "")
         and (option.default is not None or old_name != "none")
     ):
-        written = _carry_over(_find(section.kind, old_name, key), plugin, written, key)
+        written = carry_over(_wrapped_within(section.kind, written | {"name": old_name}, key), plugin, key)
     options = _resolve_keys(plugin.options, written, flags, f"{key}.", plugin.name)
     resolved = Resolved(name=plugin.name, **options)
     resolved.unstated = options.unstated
@@ -226,39 +227,16 @@ def _find(kind: str, name: Any, key: str) -> Plugin:
         raise InputError(f"{key}.name: {error}") from None
 
 
-def _carry_over(old: Plugin, new: Plugin, written: Config, key: str) -> Config:
-    """What becomes of the file's options when a flag switches the plugin. As little as possible changes."""
-    if slot := _wrapped_slot(new):
-        log.info("%s: the file's %s becomes the %s of %s.", key, old.name, slot, new.name)
-        return {slot: {"name": old.name} | written}
-    for name in written:
-        if name not in old.options:
-            raise InputError(f"{key}.{name} is not an option of {old.name}. {suggest(name, old.options)}")
-    if slot := _wrapped_slot(old):
-        written |= _as_section(written.pop(slot, None), f"{key}.{slot}")
-        written.pop("name", None)
-    kept = {name: value for name, value in written.items() if _takes(new, name, value)}
-    for verb, names in (("keeps", kept.keys()), ("cannot take, and so drops,", written.keys() - kept.keys())):
-        if names:
-            log.info("%s: %s %s the file's %s.", key, new.name, verb, ", ".join(sorted(names)))
-    return kept
-
-
-def _wrapped_slot(plugin: Plugin) -> str | None:
-    """The option through which a plugin wraps another of its own kind."""
-    sections = ((name, option.mark(Section)) for name, option in plugin.options.items())
-    return next((name for name, section in sections if section and section.kind == plugin.kind), None)
-
-
-def _takes(plugin: Plugin, name: str, value: Any) -> bool:
-    option = plugin.options.get(name)
-    if option is None or option.mark(Section) or option.mark(NestedExperiment):
-        return option is not None
-    try:
-        option.convert(value, name)
-    except InputError:
-        return False
-    return True
+def _wrapped_within(kind: str, written: Config, key: str) -> list[tuple[Plugin, Config]]:
+    """A section's plugin and those that it wraps, outermost first, each with its own options as they are written."""
+    plugin = _find(kind, written.pop("name"), key)
+    for name in written.keys() - plugin.options.keys():
+        raise InputError(f"{key}.{name} is not an option of {plugin.name}. {suggest(name, plugin.options)}")
+    slot = plugin.wrapped_slot
+    if not slot or not (inner := _as_section(written.pop(slot, None), f"{key}.{slot}")):
+        return [(plugin, written)]
+    default = {"name": plugin.options[slot].mark(Section).default}
+    return [(plugin, written), *_wrapped_within(kind, default | inner, f"{key}.{slot}")]
 
 
 def _resolve_nested(written: Any, flags: Any, key: str) -> Config:

@@ -26,6 +26,8 @@ class Settings:
     decay_norms_and_biases: bool = True
     clip_norm: NonNegative = 0.0
     ema_decay: Fraction = 0.0
+    ema_warmup: bool = True
+    estimate_statistics: Literal["auto", "on", "off"] = "auto"
     freeze: tuple[str, ...] = ()
 
     precision: Literal["float32", "bfloat16", "float16"] = "float32"

@@ -1,15 +1,19 @@
 """The dataset contract: examples by stable index. Order, sharding and resume are the engine's business."""
 
+import hashlib
 import re
 import unicodedata
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from ..base.console import log
+from ..base.cache import cached
+from ..base.console import log, progress
 from ..base.errors import InputError
 from ..base.files import digest
 from .arrays import checked_images, checked_labels
@@ -28,6 +32,8 @@ class Split(ABC):
     bit_depth: int = 16
     # Optional, for speed: for each image file, whether `inspect_image` found that it needs no converting.
     as_stored: np.ndarray | None = None
+    # What the data calls it, such as "val". Summaries and reports repeat that.
+    name: str = ""
 
     @property
     @abstractmethod
@@ -37,6 +43,18 @@ class Split(ABC):
     @abstractmethod
     def read(self, indices: np.ndarray) -> np.ndarray:
         """Pixels [n, height, width, channels] from 0 to 255, or an object array of bytes. Must be thread-safe."""
+
+    @cached_property
+    def checksums(self) -> np.ndarray:
+        """A uint64 for each image, which a byte-for-byte copy shares. By default the split is read once for them."""
+
+        def store(folder: Path) -> None:
+            with progress("reading the images", len(self), "images") as advance, (folder / "sums").open("wb") as file:
+                for rows in np.array_split(np.arange(len(self)), len(self) // 256 + 1):
+                    file.write(_checksums(self.read(rows)).tobytes())
+                    advance(len(rows))
+
+        return np.fromfile(cached("checksums", digest(self.fingerprint), store) / "sums", "<u8")
 
     def describe(self, index: int) -> str:
         """Where an example is stored, for error messages."""
@@ -86,6 +104,10 @@ class ArraySplit(Split):
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.images, self.labels)
+
+    @cached_property
+    def checksums(self) -> np.ndarray:
+        return _checksums(self.images)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         return self.images[indices]
@@ -153,6 +175,13 @@ class Dataset:
         return cls(train, test, tuple(class_names), shape, tuple(mean.tolist()), tuple(deviation.tolist()), validation)
 
 
+def _checksums(images: np.ndarray) -> np.ndarray:
+    """A file's is its CRC and its length, which an index of files has at hand. The leading bits are uniform."""
+    if images.dtype.hasobject:
+        return np.array([zlib.crc32(each) << 32 | len(each) for each in images], "<u8")
+    return np.frombuffer(b"".join(hashlib.sha256(each.tobytes()).digest()[:8] for each in images), "<u8")
+
+
 def count_classes(split: Split, first_label: int = 0) -> int:
     """The largest training label plus one. A label far beyond the rest is taken for a mistake, not for many classes.
 
@@ -168,7 +197,7 @@ def count_classes(split: Split, first_label: int = 0) -> int:
             f"of the others, which end at {below - 1 + first_label}. Correct it, or set dataset.classes."
         )
     if 0 < len(present) < count:
-        log.warning("%d of the %d classes have no training example.", count - len(present), count)
+        log.info("%d of the %d classes have no training example.", count - len(present), count)
     return count
 
 

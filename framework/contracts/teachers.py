@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import keras
 import numpy as np
@@ -23,17 +23,16 @@ class TeacherOutputs:
 
 @dataclass(frozen=True)
 class Vetting:
-    """Asks the engine to score each teacher on training images, and to refuse a wrong one before a run begins."""
+    """Asks the engine to score each teacher on training images, to refuse a wrong one, and to put the best first."""
 
     # What messages call each teacher.
     titles: Sequence[str]
-    # How many, from the best on, are refused if they are near chance. For the others that is a warning.
-    must_be_good: int
+    _: KW_ONLY
     # Whether the logits come from the views, so that another normalisation of those can be tried.
     sees_images: bool = False
     # Further reasons to refuse, as whole sentences with their remedies.
     objections: Sequence[str] = ()
-    # Teachers that are trained on this very data are only scored, after `prepare`. Any others are scored before it.
+    # Teachers that are trained on this very data keep their order, and are scored after `prepare`, not before.
     trusted: bool = False
 
 
@@ -48,6 +47,8 @@ class Teacher(ABC):
     weights: Sequence[np.ndarray] = ()
     # None leaves the teachers unscored.
     vetting: Vetting | None = None
+    # The `Split.checksums` of the images that it is known to have trained on. No student is scored on those.
+    trained_on: np.ndarray = np.zeros(0, np.uint64)
 
     def prepare(self) -> None:  # noqa: B027
         """Does the slow work, such as training. Every worker calls it, once the whole config has proved valid."""

@@ -4,6 +4,7 @@ A bank is a plain `.npy`. Ours end in a trailer that NumPy ignores: a JSON heade
 a second file, it cannot be left behind in a copy.
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -34,10 +35,19 @@ def npy_header(shape: tuple[int, int, int], dtype: str) -> bytes:
     return header.getvalue()
 
 
-def trailer(dataset: Dataset, logits_sha256: str, teachers: list[str]) -> bytes:
+def trailer(dataset: Dataset, logits_sha256: str, teachers: list[str], trained_on: np.ndarray) -> bytes:
+    """It has a bit for each row, which is set if a teacher is known to have trained on that image."""
+    seen = np.packbits(np.isin(dataset.train.checksums, trained_on)).tobytes().hex() if len(trained_on) else ""
     fields = {"dataset": dataset.train.fingerprint, "logits_sha256": logits_sha256, "teachers": teachers}
-    text = json.dumps(BANK.stamp(fields)).encode()
+    text = json.dumps(BANK.stamp(fields | {"trained_on": seen})).encode()
     return text + _ENDING.pack(len(text), MAGIC)
+
+
+def is_our_bank(path: Path) -> bool:
+    """Whether the file is a whole bank with a trailer."""
+    with contextlib.suppress(InputError):
+        return _open(path)[1] is not None
+    return False
 
 
 class Bank:
@@ -62,6 +72,11 @@ class Bank:
         else:
             sample = self.read(np.linspace(0, len(self._logits) - 1, 1024).astype(int))
             self.fingerprint = self._header["logits_sha256"] if self._header else digest(sample)
+
+    @property
+    def trained_on(self) -> np.ndarray:
+        """The checksums of the images that its teachers are known to have trained on."""
+        return self._dataset.train.checksums[self._header["seen"] if self._header else []]
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(self._logits[indices], np.float32)
@@ -116,7 +131,7 @@ def _open(path: Path, access: int = mmap.MADV_RANDOM) -> tuple[np.ndarray, dict[
             raise ValueError(f"it holds {logits.dtype} of shape {logits.shape}")
         with path.open("rb") as file:
             file.seek(logits.offset + logits.nbytes)
-            header = _parse_trailer(file.read(1 << 20))
+            header = _parse_trailer(file.read((1 << 20) + len(logits) // 4))
     except Exception as error:  # NumPy's parser of headers can raise nearly anything.
         raise InputError(
             f"the bank {path} is truncated, or not a .npy of floats [examples, classes, teachers] ({error}). "
@@ -135,4 +150,5 @@ def _parse_trailer(rest: bytes) -> dict[str, Any] | None:
     if ending != _ENDING.pack(len(text), MAGIC):
         raise ValueError("its ending is damaged")
     header = json.loads(text)
-    return {key: header[key] for key in ("format_version", "dataset", "logits_sha256")}
+    seen = np.unpackbits(np.frombuffer(bytes.fromhex(header.get("trained_on", "")), np.uint8))
+    return {key: header[key] for key in ("format_version", "dataset", "logits_sha256")} | {"seen": seen.nonzero()[0]}

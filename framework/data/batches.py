@@ -1,7 +1,8 @@
 """The training input. The batch of a step is a pure function of the step, so resuming needs no iterator."""
 
 import functools
-from collections.abc import Generator
+import itertools
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.calls import LeanFunction
-from ..base.errors import InputError
+from ..base.errors import InputError, within
 from ..base.prefetch import prefetched
 from ..contracts import Augmentation, Dataset, Draws, Mix, Plan, Stream, Teacher, stream_key
 from ..hardware.cluster import Cluster
@@ -67,6 +68,22 @@ class Batches:
             each: LeanFunction(functools.partial(_copies, each), host, each) for each in self.cluster.devices
         }
 
+    def try_out(self, title: str) -> None:
+        """On copies of one image, so that an augmentation or a mix of the wrong shape is refused before training."""
+        size, batch = self._share_size, np.zeros(self.plan.batch_size, np.int64)
+        rest = self.dataset.train.labels[batch[:size]], np.zeros((size, 0), np.float32), batch, np.zeros(2, np.int64)
+
+        def prepare(image: np.ndarray) -> Sequence[tf.Tensor]:
+            with within(title):
+                try:
+                    return self._prepare(image.repeat(size, 0), *rest)
+                except tf.errors.InvalidArgumentError as error:
+                    if "EnsureShape" not in error.message:
+                        raise
+                    raise InputError(f"the images must keep their shape, {self.dataset.image_shape}.") from None
+
+        process_images(self.dataset.train, self.rows[:1], prepare)
+
     def between(self, first_step: int, last_step: int) -> Generator[list[Share], None, None]:
         return prefetched(self.at, range(first_step, last_step), threads=1 + len(self.cluster.devices))
 
@@ -76,6 +93,11 @@ class Batches:
         return [
             self._share(step, replica, device) for replica, device in enumerate(self.cluster.devices, first_replica)
         ]
+
+    def first_views(self) -> Iterator[tf.Tensor]:
+        """The micro-batches of the first epoch, whichever worker they belong to."""
+        for step, replica in itertools.product(range(self.plan.steps_per_epoch), range(self.cluster.replicas)):
+            yield from self._share(step, replica, self.cluster.devices[0]).images
 
     def _share(self, step: int, replica: int, device: str) -> Share:
         epoch, step_in_epoch = divmod(step, self.plan.steps_per_epoch)
@@ -113,13 +135,14 @@ class Batches:
         visits = step // plan.steps_per_epoch * plan.views + view_places % plan.views
         key = stream_key(plan.seed, Stream.AUGMENTATION)
         draws = Draws(key, step, view_places, plan.batch_size * plan.views, indices, visits)
-        images = tf.cast(self.augmentation.apply(self._for_each_view(images), draws), tf.float32)
-        images = tf.ensure_shape(images, [self._share_size * plan.views, *self.dataset.image_shape])
+        shape = (self._share_size * plan.views, *self.dataset.image_shape)
+        images = _shaped(self.augmentation.apply(self._for_each_view(images), draws), shape, "views")
         labels = tf.one_hot(labels, self.dataset.classes)
         if self.mix:
             # Every view of an example gets the same draws, and so the same label.
             draws = Draws(stream_key(plan.seed, Stream.MIX), step, self._for_each_view(places), plan.batch_size)
             images, own_share = self.mix(images, self._partners(images), draws)
+            images, own_share = _shaped(images, shape, "blends"), _shaped(own_share, shape[:1], "shares")
             own_share = own_share[:: plan.views, None]
             labels = own_share * labels + (1 - own_share) * self._partners(labels)
         numbers = (step * plan.batch_size + places[::micro]) // micro
@@ -150,6 +173,13 @@ class Batches:
         """Each example's predecessor within its micro-batch, which is on this replica under any split."""
         rows_per_example = values.shape[0] // self._share_size
         return tf.reshape(tf.roll(self._by_micro_batch(values), rows_per_example, axis=1), values.shape)
+
+
+def _shaped(values: tf.Tensor, shape: tuple[int, ...], title: str) -> tf.Tensor:
+    values = tf.cast(values, tf.float32)
+    if not values.shape.is_compatible_with(shape):
+        raise InputError(f"the {title} have the shape {values.shape}. Return them as {shape}.")
+    return tf.ensure_shape(values, shape)
 
 
 def _copies(device: str, *tensors: tf.Tensor) -> list[tf.Tensor]:

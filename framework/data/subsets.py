@@ -1,6 +1,7 @@
 """Which rows of the training split a run trains on, and which it holds out."""
 
 import dataclasses
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,16 +20,14 @@ class Rows(NamedTuple):
 
 
 def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
-    """Holds out a fraction or a count, the same rows for every seed, then takes the first of the rest."""
+    """Holds out a fraction or a count, the same images for every seed, then takes one share of every class."""
     held_out = _held_out_rows(split, holdout)
     rest = np.delete(np.arange(len(split)), held_out)
     if train_examples > len(rest):
         raise InputError(f"train_examples is {train_examples}, but there are only {len(rest)}. Lower it, or set 0.")
-    train = rest[: train_examples or None]
-    seen, present = len(np.unique(split.labels[train])), len(np.unique(split.labels))
-    if seen < present:
-        log.warning("The %d examples to train on cover only %d of the %d classes.", len(train), seen, present)
-    return Rows(train, held_out)
+    labels = split.labels[rest]
+    first = np.argsort(_ranks(labels) / np.bincount(labels)[labels], kind="stable")[: train_examples or None]
+    return Rows(rest[np.sort(first)], held_out)
 
 
 def lacks_test_split(dataset: Dataset) -> bool:
@@ -42,9 +41,7 @@ def with_test_split(dataset: Dataset, held_out: np.ndarray) -> Dataset:
         raise InputError(
             f"{reason} Set holdout, as in --config.holdout=0.1, to evaluate on a part of the training split."
         )
-    log.info(
-        "There is no test split, so the %d held-out examples are reported and choose the best epoch.", len(held_out)
-    )
+    log.info("There is no test split, so the %d held-out examples are reported.", len(held_out))
     return dataclasses.replace(dataset, test=HeldOut(dataset.train, held_out))
 
 
@@ -60,6 +57,10 @@ class Subset(Split):
     def fingerprint(self) -> str:
         return digest(self._whole.fingerprint, self._rows)
 
+    @cached_property
+    def checksums(self) -> np.ndarray:
+        return self._whole.checksums[self._rows]
+
     def read(self, indices: np.ndarray) -> np.ndarray:
         return self._whole.read(self._rows[indices])
 
@@ -68,26 +69,35 @@ class Subset(Split):
 
 
 class HeldOut(Subset):
-    """The held-out rows, where they stand in for a test split."""
+    """The held-out rows of the training split."""
+
+    name = "holdout"
 
 
 def per_class(split: Split, rows: np.ndarray, count: int, last: bool = False) -> np.ndarray:
     """The first or the last `count` of each class among `rows`, in their order."""
-    order = np.argsort(split.labels[rows], kind="stable")
-    labels, places = split.labels[rows][order], np.arange(len(rows))
-    ranks = np.searchsorted(labels, labels, "right") - 1 - places if last else places - np.searchsorted(labels, labels)
-    return rows[np.sort(order[ranks < count])]
+    step = -1 if last else 1
+    return rows[_ranks(split.labels[rows][::step])[::step] < count]
+
+
+def _ranks(labels: np.ndarray) -> np.ndarray:
+    """Each example's place within its class."""
+    order = np.argsort(labels, kind="stable")
+    return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[np.argsort(order)]
 
 
 def _held_out_rows(split: Split, holdout: float) -> np.ndarray:
+    """An image's own checksum decides, so that adding or moving images takes none from training to the holdout."""
+    if not holdout:
+        return np.zeros(0, np.int64)
     if holdout >= 1 and holdout % 1:
         raise InputError(f"holdout is {holdout}. Give a fraction below 1, or a whole number of examples.")
-    count = round(holdout * len(split)) if holdout < 1 else int(holdout)
-    if holdout and not 0 < count < len(split):
+    count = int(np.sum(split.checksums < holdout * 2.0**64) if holdout < 1 else holdout)
+    if not 0 < count < len(split):
         raise InputError(
             f"holdout={holdout:g} is {count} of the {len(split)} training examples. Leave some on each side."
         )
-    return np.sort(spread(np.arange(len(split)), count))
+    return np.sort(np.argsort(split.checksums, kind="stable")[:count])
 
 
 def spread(rows: np.ndarray, count: int) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.console import progress
+from ..base.files import digest
 from ..base.prefetch import prefetched
+from ..base.private_apis import all_layers, stock_name
 from ..contracts import Dataset, Split, Teacher
 from ..data.images import centre_crop, process_images
 from ..hardware.cluster import Cluster
@@ -32,11 +34,16 @@ class Inference:
             input_signature=[tf.TensorSpec([None], tf.string)],
             autograph=False,
         )
-        self._compiled: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {}
+        self._compiled: dict[Any, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {}
 
     def classifier(self, network: Network, arrays: Mapping[str, np.ndarray] | None = None) -> Classifier:
-        """`network` with `arrays`, by default its own. Networks of one architecture share one compiled function."""
-        architecture = re.sub(r'"shared_object_id": \d+', "", network.model.to_json())
+        """`network` with `arrays`, by default its own. Stock networks of one architecture are compiled once."""
+        layers = all_layers(network.model)
+        # Such a layer, as an adapted Normalization is, computes with constants that it has copied from its weights.
+        constants = [array for layer in layers if hasattr(layer, "finalize_state") for array in layer.get_weights()]
+        config = re.sub(r'"shared_object_id": \d+', "", network.model.to_json())
+        is_stock = all(map(stock_name, [network.model, *layers])) and "__lambda__" not in config
+        architecture = digest(config, *constants), None if is_stock else network.model
         return self._on_devices(architecture, lambda *given: network(*given).logits, arrays or network.arrays())
 
     def teacher_classifier(self, teacher: Teacher, arrays: Mapping[str, np.ndarray] | None = None) -> Classifier:
@@ -48,7 +55,7 @@ class Inference:
 
         return self._on_devices("teacher", forward, arrays or {str(n): each for n, each in enumerate(teacher.weights)})
 
-    def _on_devices(self, key: str, function: Callable[..., tf.Tensor], arrays: Mapping[str, np.ndarray]) -> Classifier:
+    def _on_devices(self, key: Any, function: Callable[..., tf.Tensor], arrays: Mapping[str, np.ndarray]) -> Classifier:
         layout = Layout(arrays)
         if key not in self._compiled:
             self._compiled[key] = tf.function(
@@ -100,21 +107,25 @@ class Inference:
     def evaluate(
         self, classifier: Classifier, split: Split, rows: np.ndarray | None = None, evaluators: Evaluators | None = None
     ) -> dict[str, Any]:
-        """Loss, top-1 and top-5 accuracy. The workers share `rows`, by default all, and all get the result."""
+        """Loss and accuracies. The workers share `rows`, by default all, and all get the result."""
         rows = np.arange(len(split)) if rows is None else rows
+        sizes = np.bincount(split.labels[rows])
 
         def measure(batch: np.ndarray, images: tf.Tensor, device: int) -> tuple[np.ndarray, Sums]:
             logits, labels = classifier(images, device)[: len(batch)], split.labels[batch]
-            return scores(logits, labels), evaluators.measure(images, logits, labels, device) if evaluators else {}
+            each = scores(logits, labels)
+            return np.c_[each, each[:, 1] / sizes[labels]], evaluators.measure(
+                images, logits, labels, device
+            ) if evaluators else {}
 
-        cluster, sums, measured = self._cluster, np.zeros(4), []
+        cluster, sums, measured = self._cluster, np.zeros(5), []
         own_rows = np.array_split(rows, cluster.size)[cluster.index]
         with cluster.together(), progress("evaluating", len(own_rows), "images") as advance:
             for each_example, extras in self._map(measure, split, own_rows):
                 sums += each_example.sum(0)
                 measured.append(extras)
                 advance(len(each_example))
-        loss, top1, top5, examples = np.sum(cluster.gather(sums.tolist()), 0).tolist()
+        loss, top1, top5, examples, recalls = np.sum(cluster.gather(sums.tolist()), 0).tolist()
         result = {
             "loss": loss / examples,
             "accuracy": top1 / examples,
@@ -122,7 +133,9 @@ class Inference:
             "examples": round(examples),
         }
         if evaluators:
-            return evaluators.finish([part for own in cluster.gather(measured) for part in own], len(rows), result)
+            result = evaluators.finish([part for own in cluster.gather(measured) for part in own], len(rows), result)
+        if np.ptp(sizes[sizes > 0]):
+            result.setdefault("balanced_accuracy", recalls / int(np.count_nonzero(sizes)))
         return result
 
 

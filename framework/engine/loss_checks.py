@@ -1,12 +1,12 @@
 """Whether a loss keeps its contract, found by trying it once before training."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ..base.console import log
 from ..base.errors import InputError
 from ..contracts import Loss
 from ..nets.modules import Modules
@@ -64,7 +64,20 @@ def check_modules(loss: Loss, modules: Modules, student: Network, called: list[k
                 f"the loss calls the random layer {layer.name}, which is not among its modules, so a resume or "
                 "another split would draw other numbers. List it there."
             )
-        if set(map(id, layer.weights)) & set(map(id, student.model.weights)):
-            log.warning("The loss calls the student's %s, which has its initial weights there throughout.", layer.name)
-        elif layer.trainable_weights:
-            log.warning("The loss calls %s, which is not among its modules, so it is not trained.", layer.name)
+        if set(map(id, layer.weights)) & set(map(id, student.model.trainable_weights)):
+            raise InputError(
+                f"the loss calls the student's {layer.name}, which would have its initial weights there throughout. "
+                "Read its output as a feature."
+            )
+        if layer.trainable_weights:
+            raise InputError(
+                f"the loss calls {layer.name}, which is not among its modules, so nothing trains it. List it there, or "
+                "set its trainable to False."
+            )
+
+
+class NoTeacher:
+    """Stands for the teacher's outputs when a loss that has not asked for them is tried."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise InputError(f"it reads batch.teacher.{name} without asking for a teacher. Give it a parameter `teacher`.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from ..base.files import Arrays
 from ..contracts import Dataset, Loss, LossInputs, MicroBatchDraws, Plan, Teacher, TeacherOutputs, Tensors
 from ..nets.modules import Modules, intercepting_calls
 from ..nets.network import Network
-from .loss_checks import check_modules, check_state, check_terms
+from .loss_checks import NoTeacher, check_modules, check_state, check_terms
 from .proposals import Declared, Proposals
 
 Recall = Callable[[str, tf.Tensor], tf.Tensor]
@@ -53,9 +53,9 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_state(self.loss, len(self.dataset.train))
-        called: list[keras.Layer] = []
+        called, zeros = list[keras.Layer](), self._zeros()
         with keras.StatelessScope(), intercepting_calls(lambda layer, *_: called.append(layer)):
-            terms = self.loss.terms(self._zeros())
+            terms = self.loss.terms(zeros)
         check_terms(terms, self.examples)
         self.metric_names = list(dict.fromkeys(["loss", "accuracy", *terms, "regularisation"]))
         self.modules = Modules(self.loss.modules)
@@ -66,6 +66,12 @@ class Objective:
     @property
     def weight_names(self) -> list[str]:
         return [*self.network.weight_names, *(f"loss/{name}" for name in self.loss_weights)]
+
+    def constrained(self, weights: Tensors) -> Tensors:
+        """Under the constraints of the student's layers and of the loss's."""
+        own, rest = _cut(weights, len(self.network.weight_names))
+        plain, of_modules = _cut(rest, len(self.loss.weights))
+        return [*self.network.constrained(own), *plain, *self.modules.constrained(of_modules)]
 
     @property
     def seed_count(self) -> int:
@@ -131,7 +137,6 @@ class Objective:
 
     def _zeros(self) -> LossInputs:
         loss, lead = self.loss, [self.examples, self.plan.views]
-        shapes = {name: self.teacher.feature_shapes(name) for name in loss.teacher_features} if self.teacher else {}
         indices = tf.zeros([self.examples], tf.int32)
 
         def recall(name: str, rows: tf.Tensor) -> tf.Tensor:
@@ -139,6 +144,12 @@ class Objective:
 
         state = {name: tf.constant(value) for name, value in _as_float32(loss.statistics).items()}
         state |= {name: recall(name, indices) for name in loss.memory}
+        teacher: Any = NoTeacher()
+        if self.teacher:
+            shapes = {name: self.teacher.feature_shapes(name) for name in loss.teacher_features}
+            features = {name: [tf.zeros([*lead, *shape]) for shape in each] for name, each in shapes.items()}
+            logits = tf.zeros([*lead, self.dataset.classes, self.teacher.count])
+            teacher = TeacherOutputs(logits, Declared(features, "Loss.teacher_features"))
         return LossInputs(
             logits=tf.zeros([*lead, self.dataset.classes]),
             labels=tf.one_hot(indices, self.dataset.classes),
@@ -146,13 +157,7 @@ class Objective:
                 {name: tf.zeros([*lead, *self.network.feature_shape(name)]) for name in loss.student_features},
                 "Loss.student_features",
             ),
-            teacher=TeacherOutputs(
-                tf.zeros([*lead, self.dataset.classes, self.teacher.count if self.teacher else 0]),
-                Declared(
-                    {name: [tf.zeros([*lead, *shape]) for shape in each] for name, each in shapes.items()},
-                    "Loss.teacher_features",
-                ),
-            ),
+            teacher=teacher,
             weights=Declared(
                 {name: tf.constant(value) for name, value in _as_float32(loss.weights).items()}, "Loss.weights"
             ),

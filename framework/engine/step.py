@@ -188,6 +188,8 @@ class Step:
         new = new._replace(**{name: getattr(state, name) + getattr(mean, name) for name in STATISTICS})
         student = tf.concat([new.weights[: store.model_weight_size], new.statistics], 0)
         if decay := self._settings.ema_decay:
+            if self._settings.ema_warmup:
+                decay = tf.minimum(decay, (1 + now.step) / (10 + now.step))
             new = new._replace(ema=state.ema + (1 - decay) * (student - state.ema))
         if follow := store.follow:
             moved = follow(store.teacher.unpack(state.teacher), store.model.unpack(student), now)
@@ -209,7 +211,9 @@ class Step:
             gradient *= limit / tf.maximum(tf.norm(gradient), limit)
         weights, gradients = store.weights.unpack(state.weights), store.weights.unpack(gradient)
         weights, slots = self._optimizer.update(weights, gradients, store.optimizer.unpack(state.optimizer), now)
-        return state._replace(weights=store.weights.pack(weights), optimizer=store.optimizer.pack(slots))
+        return state._replace(
+            weights=store.weights.pack(self._objective.constrained(weights)), optimizer=store.optimizer.pack(slots)
+        )
 
     def _now(self, clock: Clock) -> Update:
         return Update(clock.step, clock.rate, self._decays)

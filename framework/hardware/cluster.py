@@ -19,6 +19,7 @@ from ..base.errors import DivergedError, InputError, StillhouseError
 from ..base.private_apis import multi_worker_strategy
 from .devices import configure_devices, gpu_names
 from .network import bypass_proxy, check_port_is_free
+from .peers import allowed_networks, listening_only_to
 from .topology import Topology, read_topology
 from .waiting import Watchdog, unless_stopped
 
@@ -116,7 +117,8 @@ class MultiWorkerCluster(Cluster):
             rpc_layer="grpc",
         )
         options = tf.distribute.experimental.CommunicationOptions()
-        with self.watching_peers(), stopping.signals_held():
+        allowed, port = allowed_networks(self._addresses, self._timeout), self._addresses[self.index].rpartition(":")[2]
+        with self.watching_peers(), stopping.signals_held(), listening_only_to(allowed, int(port)):
             self.strategy = multi_worker_strategy(resolver, options, self.devices)
         atexit.register(time.sleep, SECONDS_TO_DELIVER)
         cards = gpu_names(len(self.devices)) if self.has_gpus else []

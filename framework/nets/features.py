@@ -22,7 +22,7 @@ class Feature(NamedTuple):
 
 
 def layers_by_path(model: keras.Layer) -> dict[str, keras.Layer]:
-    """A layer within another is `outer/inner`."""
+    """Every layer at any depth, each before those within it. A layer within another is `outer/inner`."""
     paths = {}
     for layer in all_layers(model, recursive=False):
         paths[layer.name] = layer

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
-from ..base.private_apis import graph_of
+from ..base.private_apis import graph_of, thawed
 from .kernels import tuned
 
 # Tensors go by number.
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class Graph:
-    """Nested models are opened up. Batch norm runs as in training, and every other layer as in evaluation."""
+    """Nested models are opened up. Batch norm runs as in training, even if frozen, and the rest as in evaluation."""
 
     def __init__(self, model: keras.Model, image_shape: Sequence[int]) -> None:
         if graph_of(model) is None:
@@ -38,7 +38,7 @@ class Graph:
         self.calls: list[Call] = []
         # The tensor that each nested model is given, by the model's id.
         self.given_to: dict[int, int] = {}
-        (self.logits,) = self._open(model, [PIXELS], True)
+        (self.logits,) = self._open(model, [PIXELS])
         level = {PIXELS: 0}
         for call in self.calls:
             level |= dict.fromkeys(call.outputs, 1 + max(level[each] for each in call.inputs))
@@ -46,18 +46,17 @@ class Graph:
         values = self.run({PIXELS: tf.zeros([2, *image_shape])}, {})
         self.shapes = {number: tuple(tensor.shape[1:]) for number, tensor in values.items()}
 
-    def _open(self, model: keras.Model, given: list[int], training: bool) -> list[int]:
+    def _open(self, model: keras.Model, given: list[int]) -> list[int]:
         functional, nodes = graph_of(model)
         numbers = dict(zip(map(id, functional.inputs), given, strict=True))
         for node in nodes:
             operation, inputs = node.operation, [numbers[id(tensor)] for tensor in node.input_tensors]
-            learns = node.arguments.kwargs.get("training") is not False and training
             if graph_of(operation) and len(inputs) == 1 and id(operation) not in self.given_to:
                 self.given_to[id(operation)] = inputs[0]
-                outputs = self._open(operation, inputs, learns)
+                outputs = self._open(operation, inputs)
             else:
                 outputs = [next(self._numbers) for _ in node.outputs]
-                self.calls.append(Call(operation, inputs, outputs, _runner(node, learns), _has_arrays(node)))
+                self.calls.append(Call(operation, inputs, outputs, _runner(node), _has_arrays(node)))
             numbers |= zip(map(id, node.outputs), outputs, strict=True)
         return [numbers[id(tensor)] for tensor in functional.outputs]
 
@@ -87,7 +86,7 @@ class Graph:
         return sorted(made & {self.logits, *(number for call in self.calls[start:] for number in call.inputs)})
 
 
-def _runner(node: Any, learns: bool) -> Callable[[list[tf.Tensor], bool], Any]:
+def _runner(node: Any) -> Callable[[list[tf.Tensor], bool], Any]:
     layer = node.operation
 
     def run(tensors: list[tf.Tensor], precise: bool) -> Any:
@@ -96,9 +95,10 @@ def _runner(node: Any, learns: bool) -> Callable[[list[tf.Tensor], bool], Any]:
             return layer(*arguments, **options)
         if type(layer) is not keras.layers.BatchNormalization:
             return layer(*arguments, **options | {"training": False})
-        if precise and learns and layer.trainable and layer.axis in (-1, tensors[0].shape.rank - 1):
+        if precise and layer.axis in (-1, tensors[0].shape.rank - 1):
             return _precise_batch_norm(layer, tensors[0])
-        return layer(*arguments, **options | {"training": learns})
+        with thawed(layer):
+            return layer(*arguments, **options | {"training": True})
 
     return run
 

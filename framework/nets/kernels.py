@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ..base.private_apis import all_layers, is_compiling_with_xla
+from ..base.private_apis import all_layers, convolutions_through, is_compiling_with_xla
 from .batch_norm import fused_batch_norm
 from .precision import ALWAYS_FLOAT32, pinned_layers
 
@@ -31,6 +31,7 @@ def tuned(model: keras.Model, precision: str, fold: bool = False) -> Iterator[No
     """
     policy = keras.DTypePolicy(precision if precision == "float32" else f"mixed_{precision}")
     with _swapping, contextlib.ExitStack() as undo:
+        undo.enter_context(convolutions_through(_subsampled_if_narrow))
         pinned = set(map(id, pinned_layers(model)))
         for layer in all_layers(model):
             undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
@@ -38,9 +39,6 @@ def tuned(model: keras.Model, precision: str, fold: bool = False) -> Iterator[No
             if kernel := _kernel_for(layer, fold):
                 undo.callback(vars(layer).pop, "call")
                 vars(layer)["call"] = functools.partial(kernel, layer)
-            if _is_narrow_projection(layer):
-                undo.callback(vars(layer).pop, "convolution_op")
-                vars(layer)["convolution_op"] = functools.partial(_subsampled_convolution, layer)
         yield
 
 
@@ -54,23 +52,19 @@ def _kernel_for(layer: keras.Layer, fold: bool) -> Callable[..., tf.Tensor] | No
     return None
 
 
-def _is_narrow_projection(layer: Any) -> bool:
-    return (
-        isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D | keras.layers.Conv3D)
-        and layer.built
-        and layer.data_format == "channels_last"
-        and max(layer.kernel_size) == 1 < max(layer.strides)
-        and layer.kernel.shape[-2] < _CHANNELS_IN_A_BLOCK
-        and type(layer).convolution_op is keras.layers.Conv2D.convolution_op
-    )
-
-
-def _subsampled_convolution(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+def _subsampled_if_narrow(convolve: Callable[..., tf.Tensor], arguments: dict[str, Any]) -> tf.Tensor:
     """A strided 1x1 convolution as a slice and an unstrided one.
 
     With fewer input channels than one of its blocks, oneDNN gives a wrong filter gradient for the strided form.
     """
-    return keras.ops.conv(inputs[:, *(slice(None, None, stride) for stride in layer.strides)], kernel)
+    *window, channels, _ = tf.convert_to_tensor(arguments["filter"]).shape
+    strides, inputs = arguments["strides"], tf.convert_to_tensor(arguments["input"])
+    if set(window) != {1} or max(strides) == 1 or not channels or channels >= _CHANNELS_IN_A_BLOCK:
+        return convolve(**arguments)
+    if paddings := arguments.pop("explicit_paddings", None):
+        inputs = tf.pad(inputs, tf.reshape(paddings, [-1, 2]))
+    sliced = inputs[tuple(slice(None, None, stride) for stride in strides)]
+    return convolve(**arguments | {"input": sliced, "strides": [1] * len(strides), "padding": "VALID"})
 
 
 def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
-from ..base.private_apis import all_layers, called_graph
+from ..base.private_apis import all_layers
 from ..contracts import Tensors
-from .batch_norm import FOLDED
 from .features import find_feature, recording
 from .kernels import tuned
 from .layout import Layout
+from .macs import count_macs
 
 
 class Forward(NamedTuple):
@@ -64,6 +63,11 @@ class Network:
     def arrays(self) -> dict[str, np.ndarray]:
         """The weights, then the statistics."""
         return self.weights() | self.statistics()
+
+    def constrained(self, weights: Tensors) -> Tensors:
+        """`weights`, in the order of `weight_names`, under their layers' constraints."""
+        pairs = zip(self._weights, weights, strict=True)
+        return [variable.constraint(weight) if variable.constraint else weight for variable, weight in pairs]
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         Layout({self._names[id(variable)]: variable for variable in self.model.weights}).check(arrays)
@@ -133,8 +137,8 @@ class Network:
         return tf.function(forward, autograph=False).get_concrete_function(tf.TensorSpec([1, *image_shape]))
 
     def count_macs(self, image_shape: Sequence[int]) -> int:
-        """Multiply-accumulates for one image, in convolutions and matrix products."""
-        return _count_macs(self._traced(image_shape).graph)
+        """Multiply-accumulates for one image, in convolutions and matrix products. An InputError if some are hidden."""
+        return count_macs(self._traced(image_shape).graph)
 
 
 def after_assigning(model: keras.Model) -> None:
@@ -142,23 +146,3 @@ def after_assigning(model: keras.Model) -> None:
     for layer in all_layers(model):
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()
-
-
-def _count_macs(graph: tf.Graph) -> int:
-    total = 0
-    for operation in graph.get_operations():
-        shapes = [tensor.shape for tensor in operation.inputs]
-        if operation.type.endswith("PartitionedCall"):
-            total += _count_macs(called_graph(operation))
-        elif operation.type in ("Conv2D", "DepthwiseConv2dNative") and FOLDED not in operation.name:
-            total += operation.outputs[0].shape[:3].num_elements() * shapes[1].num_elements()
-        elif operation.type == "MatMul" or operation.type.startswith("BatchMatMul"):
-            transposed = operation.get_attr("transpose_a" if operation.type == "MatMul" else "adj_x")
-            total += operation.outputs[0].shape.num_elements() * shapes[0][-2 if transposed else -1]
-        elif operation.type == "Einsum":
-            terms = re.sub(r"\.\.\.|->.*", "", operation.get_attr("equation").decode()).split(",")
-            sizes: dict[str, int] = {}
-            for term, shape in zip(terms, shapes, strict=True):
-                sizes.update(zip(reversed(term), reversed(shape.as_list()), strict=False))
-            total += math.prod(sizes.values())
-    return total

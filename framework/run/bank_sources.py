@@ -28,6 +28,7 @@ class Loaded(NamedTuple):
     fingerprint: str
     title: str
     objection: str | None = None
+    trained_on: np.ndarray = np.zeros(0, np.uint64)
 
 
 def load_source(inference: Inference, source: BankSource, classes: Classes) -> Loaded:
@@ -39,7 +40,7 @@ def load_source(inference: Inference, source: BankSource, classes: Classes) -> L
     def classify(images: tf.Tensor, device: int) -> np.ndarray:
         return np.asarray(teacher.classes.select(plain(teacher.resize(images), device)))
 
-    return Loaded(classify, teacher.fingerprint, teacher.title, teacher.objection)
+    return Loaded(classify, teacher.fingerprint, teacher.title, teacher.objection, teacher.trained_on)
 
 
 def _from_function(inference: Inference, function: Callable[[np.ndarray], Any], classes: Classes) -> Loaded:

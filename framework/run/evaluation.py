@@ -41,7 +41,7 @@ class Evaluation:
 
         extras = {name: inference.evaluate(other, test) for name, other in others.items()}
         if self.validation:
-            extras["validation"] = result if self.validation is test else inference.evaluate(student, self.validation)
+            extras["validation"] = inference.evaluate(student, self.validation)
         if ema:
             extras["raw"] = inference.evaluate(inference.classifier(self.student, arrays), test)
         return result | {f"{kind}_{key}": extra[key] for kind, extra in extras.items() for key in ("loss", "accuracy")}

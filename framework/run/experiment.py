@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from ..base.console import log
-from ..base.errors import InputError
+from ..base.errors import InputError, within
 from ..base.files import Arrays, digest
 from ..config.options import NestedExperiment, Section
 from ..config.reads import Reads
@@ -20,7 +20,8 @@ from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, res
 from ..config.settings import INHERITED, Settings
 from ..contracts import Augmentation, Dataset, Loss, Mix, Optimizer, Plan, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
-from ..data.subsets import Rows, Subset, choose_rows, lacks_test_split, with_test_split
+from ..data.leaks import refuse_seen
+from ..data.subsets import HeldOut, Rows, choose_rows, lacks_test_split, with_test_split
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
 from ..engine.objective import Objective
@@ -35,8 +36,9 @@ from ..storage.fitting import Start
 from ..storage.identity.code import plugin_digest, whole_code
 from ..storage.identity.networks import initializers_digest
 from ..storage.identity.record import Identity, StoredRun, contents_of_paths, counted_keys, settings_of
-from ..storage.model_files import check_fits, copy_network, load_network
+from ..storage.model_files import check_fits, copy_network, load_network, refuse_unfinished, trained_on
 from .evaluation import Evaluation
+from .vetting import put_best_first, vet_pixels
 
 MAX_BATCH_VALUES = 2**33
 
@@ -82,19 +84,48 @@ class Experiment:
     def validate(self) -> None:
         """Builds every part, and so raises an InputError for whatever would stop the run."""
         self.refuse_objections()
-        _ = self.batches, self.identity, self.trackers
+        batches, *_ = self.batches, self.identity, self.trackers
+        named = (f"the {kind} {self.config[kind]['name']}" for kind in ("augmentation", "mix") if self.config[kind])
+        batches.try_out(" with ".join(named))
         if not self.student.parameters:
             raise InputError(
                 "the student has nothing to train: every layer is frozen. Unfreeze some, or change freeze."
             )
         self.evaluation.try_evaluators()
 
-    def refuse_objections(self) -> None:
-        """To the dataset and to `init_from`. A run that has begun has passed these, or began before them."""
-        for objection in (
-            [] if self.begun else filter(None, [*self.dataset.objections, self.start and self.start.objection])
-        ):
+    def refuse_objections(self, is_trained: bool = True) -> None:
+        """To the data and the stored networks. A run that has begun has passed these, or began before them."""
+        if self.begun:
+            return
+        for objection in filter(None, [*self.dataset.objections, self.start and self.start.objection]):
             raise InputError(objection)
+        if self._stored_start:
+            title, fitted = self._stored_start.title, self._stored_start.with_own_head
+            if is_trained:
+                refuse_unfinished(self._stored_start.stored)
+            if fitted:
+                vet_pixels(self.inference, self.rows.train, Network(fitted), title)
+        for title, seen in self._seen_by_others(is_trained).items():
+            refuse_seen(title, seen, self.dataset, self.validation_split, self.rows)
+
+    @cached_property
+    def trained_on(self) -> np.ndarray:
+        """The checksums of the images that this run trains on, and of those that its start and teacher have."""
+        own = self.dataset.train.checksums[self.rows.train]
+        return np.unique(np.concatenate([own, *self._seen_by_others(is_trained=True).values()]))
+
+    def _seen_by_others(self, is_trained: bool) -> dict[str, np.ndarray]:
+        start, teacher = self._stored_start, self.training_teacher if is_trained else None
+        seen = {start.title: trained_on(start.stored, self.dataset.train)} if start else {}
+        return seen | ({"the teacher": teacher.trained_on} if teacher else {})
+
+    @cached_property
+    def _stored_start(self) -> Start | None:
+        """`init_from`, or else a model that its plugin has loaded from a file."""
+        if self.start or not hasattr(model := self.student.model, "origin"):
+            return self.start
+        as_numbered = dataclasses.replace(self.dataset, class_names=model.class_names or self.dataset.class_names)
+        return Start(model, as_numbered, f"the model {model.origin.path}")
 
     @cached_property
     def stored_dataset(self) -> Dataset:
@@ -109,16 +140,16 @@ class Experiment:
 
     @cached_property
     def dataset(self) -> Dataset:
-        stored = self.stored_dataset
+        stored, reported = self.stored_dataset, self.begun and self.begun.identity.fingerprints["test_data"]
+        if stored.validation and reported == stored.validation.fingerprint != stored.test.fingerprint:
+            return dataclasses.replace(stored, test=stored.validation, validation=None)  # As the run began.
         return with_test_split(stored, self.rows.held_out) if lacks_test_split(stored) else stored
 
     @cached_property
     def validation_split(self) -> Split | None:
-        """A `holdout` takes the place of the dataset's, and a run that began without looking for one has none."""
+        """The rows that choose, which are never those that are reported. A `holdout` comes before the dataset's."""
         if len(self.rows.held_out):
-            return (
-                self.dataset.test if lacks_test_split(self.dataset) else Subset(self.dataset.train, self.rows.held_out)
-            )
+            return None if lacks_test_split(self.dataset) else HeldOut(self.dataset.train, self.rows.held_out)
         is_read = not self.begun or "validation_data" in self.begun.identity.fingerprints
         return self.dataset.validation if is_read else None
 
@@ -206,6 +237,11 @@ class Experiment:
         teacher = self._build("teacher", self.settings.teacher)
         if self.settings.teacher and not isinstance(teacher, Teacher):
             raise InputError(f"the teacher's factory returned a {type(teacher).__name__}. Subclass framework.Teacher.")
+        if teacher:
+            recorded = self.begun.identity.fingerprints if self.begun else {}
+            is_runs_own = self.begun and recorded.get("teacher", teacher.fingerprint) == teacher.fingerprint
+            kept = recorded.get("teacher_order", "") if is_runs_own else None
+            self._teacher_order = put_best_first(self.inference, self.rows.train, teacher, kept)
         return teacher
 
     @property
@@ -221,7 +257,8 @@ class Experiment:
     @cached_property
     def objective(self) -> Objective:
         parts = self.student, self.loss, self.training_teacher, self.plan, self.micro_batch_size, self.dataset
-        with building(self.settings.seed, own_seed(self.settings.seed, "the loss's first call")):
+        seed = own_seed(self.settings.seed, "the loss's first call")
+        with within(f"the loss {self.settings.loss['name']}"), building(self.settings.seed, seed):
             return Objective(*parts)
 
     @property
@@ -231,8 +268,6 @@ class Experiment:
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        if self.settings.ema_decay**self.plan.total_steps > 0.01:
-            log.warning("At the end, over 1% of the average will still be the initial weights. Lower ema_decay.")
         return self._build("optimizer", self.settings.optimizer)
 
     @cached_property
@@ -317,9 +352,10 @@ class Experiment:
         reads_features = self.loss.student_features or self.loss.teacher_features
         prints = {
             "teacher": teacher.fingerprint if teacher else "",
+            "teacher_order": self._teacher_order if teacher else "",
             "layer_names": digest([list(layers_by_path(each)) for each in stored if reads_features]),
         }
-        if validation or not self.dataset.validation:
+        if validation or not self.stored_dataset.validation:
             prints["validation_data"] = validation.fingerprint if validation and not self.settings.holdout else ""
         return self._identity(plugins_in(self.counted_config), stored, prints, micro_batch_size=self.micro_batch_size)
 

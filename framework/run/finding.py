@@ -11,6 +11,7 @@ from ..base.cache import cache_root
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
+from ..base.versions import IDENTITY
 from ..config.experiment_files import ExperimentFile
 from ..config.reads import note_cached_run
 from ..config.resolve import plugins_in
@@ -115,7 +116,14 @@ def _earlier(asked: Experiment, runs: list[StoredRun], accept: bool) -> Run | No
         identity, prints = stored.identity, stored.identity.fingerprints
         if not files.items() <= identity.code.items() and (with_other_code or not accept):
             continue
-        fixed = digest(kept, prints.get("rows"), "validation_data" in prints, identity.cached_runs)
+        fixed = digest(
+            kept,
+            prints.get("rows"),
+            prints["test_data"],
+            prints.get("teacher_order"),
+            "validation_data" in prints,
+            identity.cached_runs,
+        )
         experiment = built[fixed] = built.get(fixed) or asked.continuing(stored, kept)
         if not _other_inputs(stored, experiment):
             run = Run(experiment, stored.folder, stored, identity.code_changes(experiment.identity))
@@ -181,6 +189,16 @@ def _refuse_strangers(folder: RunFolder) -> None:
     blocker = next((path for path in (folder.path, *folder.path.parents) if path.exists()), None)
     if blocker and not blocker.is_dir():
         raise InputError(f"the workdir {folder.path} cannot be made: {blocker} is a file. Choose a folder.")
-    results = folder.metrics_file, folder.summary_file, folder.model_file, folder.bank_file
-    for path in filter(Path.exists, [*results, *list_checkpoints(folder.checkpoints)]):
+    results = [folder.metrics_file, folder.summary_file, folder.model_file, folder.bank_file, folder.log_file]
+    results += [folder.divergence_file, *list_checkpoints(folder.checkpoints), *folder.snapshots.glob("*.keras")]
+    first = [folder.identity_file, folder.classes_file, folder.provenance_file, folder.diff_file, folder.rows_file]
+    first += [folder.trained_on_file, folder.search_file, *folder.path.glob("architecture*.json")]
+    for path in filter(Path.exists, [*results, *([] if _is_half_made(folder) else first)]):
         raise InputError(f"{folder.path} holds {path.name}, but no config.json. Choose another --workdir.")
+
+
+def _is_half_made(folder: RunFolder) -> bool:
+    """A run's identity is the first thing that it writes, so what lies beside it is the run's own."""
+    with contextlib.suppress(InputError):
+        return bool(IDENTITY.read(folder.identity_file, settings=dict, fingerprints=dict))
+    return False

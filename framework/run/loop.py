@@ -10,15 +10,17 @@ import tensorflow as tf
 
 from ..base import stopping
 from ..base.console import log
-from ..base.errors import DivergedError, Stopped
+from ..base.errors import DivergedError, InputError, Stopped
 from ..base.files import digest, write_json
 from ..data.batches import Share
+from ..data.leaks import describe_splits
 from ..hardware.cluster import on_chief
 from ..nets.network import Network
 from ..storage.checkpoints import Checkpoint, Progress, module_arrays
 from ..storage.model_files import save_network
 from ..storage.reporting import Line, Reporter
 from ..storage.tracking import Tracking
+from .evaluated import EvaluatedArrays
 from .experiment import Experiment
 from .input_wait import InputWait
 from .open_run import OpenRun
@@ -37,7 +39,7 @@ class Loop:
         self._saved_step = checkpoint.progress.step if checkpoint else None
         self._reporter: Reporter | None = None
         self._tracking: Tracking | None = None
-        self._input_wait = InputWait()
+        self._input_wait, self._evaluated = InputWait(), EvaluatedArrays(experiment)
         self._votes: tf.Tensor | None = None
         self._timed_from = self._voted_to_save_at = time.monotonic()
         self._last_line = (self.progress.step, self.progress.train_seconds)
@@ -52,7 +54,9 @@ class Loop:
             self._train(last_step)
             self._save()
         except Stopped:
-            self._save()
+            if self._saved_step != self.progress.step:
+                self._save(is_urgent=True)  # Estimating statistics takes time that a job which is ending may not have.
+                self._save(again=True)
             log.info("Saved step %d in %s.", self.progress.step, self._folder.path)
             raise
         finally:
@@ -65,14 +69,18 @@ class Loop:
 
     def finish(self) -> dict[str, Any]:
         """Writes the model, and returns the summary."""
-        student, state = self._experiment.student, self._checkpoint()
+        experiment, student, state = self._experiment, self._experiment.student, self._checkpoint()
         save_network(student, state.evaluated_arrays, self._folder.model_file)
+        macs = None
+        with contextlib.suppress(InputError):
+            macs = student.count_macs(experiment.dataset.image_shape)
         return {
             "steps": self.progress.step,
             "final": self.progress.latest,
             "best": self.progress.best,
+            "splits": describe_splits(experiment.dataset, experiment.validation_split, experiment.rows),
             "parameters": student.parameters,
-            "macs": student.count_macs(self._experiment.dataset.image_shape),
+            "macs": macs,
             "train_seconds": self.progress.train_seconds,
             "weights_sha256": digest(*state.groups["model"].values()),
         }
@@ -162,8 +170,8 @@ class Loop:
         if progress.step % self._plan.steps_per_epoch or progress.step == evaluated_step:
             return
         self._catch_up()
-        groups = self._step.store.to_arrays()
         try:
+            groups = self._checkpoint().evaluated
             loss, inference = self._experiment.loss, self._experiment.inference
             others = {
                 name: inference.classifier(Network(loss.modules[name]), module_arrays(groups, name))
@@ -177,8 +185,7 @@ class Loop:
             self._diverge(progress.step, "evaluation loss")
         self._report("eval", result)
         progress.latest = result | {"step": progress.step}
-        criterion = "validation_accuracy" if "validation_accuracy" in result else "accuracy"
-        if progress.best is None or result[criterion] >= progress.best[criterion]:
+        if result.get("validation_accuracy", math.inf) >= (progress.best or {}).get("validation_accuracy", 0):
             progress.best = progress.latest
         self._save(again=True)
 
@@ -192,10 +199,11 @@ class Loop:
             path = self._folder.snapshots / f"{name}.keras"
             on_chief(lambda: save_network(self._experiment.student, self._checkpoint().evaluated_arrays, path))
 
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.progress, self._step.store.to_arrays())
+    def _checkpoint(self, is_urgent: bool = False) -> Checkpoint:
+        groups = self._step.store.to_arrays()
+        return Checkpoint(self.progress, groups | ({} if is_urgent else self._evaluated(groups, self.progress.step)))
 
-    def _save(self, again: bool = False) -> None:
+    def _save(self, again: bool = False, is_urgent: bool = False) -> None:
         if self._saved_step == self.progress.step and not again:
             return
         self._catch_up()
@@ -203,7 +211,10 @@ class Loop:
         def write() -> None:
             assert self._reporter
             self._reporter.sync()
-            checkpoint = self._checkpoint()
+            try:
+                checkpoint = self._checkpoint(is_urgent)
+            except InputError:  # The estimate has met a bad image, which the next evaluation will name.
+                checkpoint = self._checkpoint(is_urgent=True)
             checkpoint.groups["memory"] = self._step.store.memory.to_arrays()
             self._run.save(checkpoint)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import PARTIAL_PREFIX, atomic, write_json, writing
+from ..base.secrets import without_secrets
 from ..base.versions import CONFIG
 from ..config.experiment_files import ExperimentFile
 from ..config.sources import Source
@@ -78,12 +79,13 @@ class OpenRun:
             self._identity = dataclasses.replace(
                 self._identity, accepted_code_changes=[{"step": 0, "changed": changed}]
             )
-        record_provenance(self.folder.path, describe_processor())
+        self._identity.write(self.folder)
+        record_provenance(self.folder, describe_processor(), self._sources)
         write_json(self.folder.classes_file, self._experiment.dataset.class_names)
         self._record()
         derived = {"micro_batch_size": self._identity.settings["micro_batch_size"]}
         # Last, since it is what makes the folder a run.
-        write_json(self.folder.config_file, CONFIG.stamp(self._experiment.config | derived))
+        write_json(self.folder.config_file, without_secrets(CONFIG.stamp(self._experiment.config | derived)))
         return None
 
     def _resume(self) -> Checkpoint | None:
@@ -116,6 +118,8 @@ class OpenRun:
             for path, text in self._descriptions.items():
                 with atomic(path) as partial:
                     partial.write_text(text, encoding="utf-8")
+            with atomic(self.folder.trained_on_file) as partial:
+                np.save(partial, experiment.trained_on)
             if len(experiment.rows.train) < (examples := len(experiment.dataset.train)):
                 with atomic(self.folder.rows_file) as partial:
                     np.savez_compressed(partial, examples=examples, **experiment.rows._asdict())

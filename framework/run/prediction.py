@@ -10,6 +10,7 @@ import numpy as np
 from ..base.console import progress
 from ..base.errors import InputError
 from ..contracts import Dataset, Split
+from ..data.image_files import read_image_file
 from ..data.images import inspect_image
 from ..engine.inference import Inference
 from ..hardware.cluster import join_cluster
@@ -19,8 +20,7 @@ from ..nets.network import Network
 from ..nets.resizing import input_shape
 from ..storage.model_files import count_outputs, load_network
 from ..storage.rebuilding import at_size
-
-MAX_FILE_BYTES = 1 << 30
+from .vetting import vet_pixels
 
 
 class Predictor:
@@ -32,7 +32,7 @@ class Predictor:
     def __init__(
         self, source: str | Path, image_size: int | None = None, batch_size: int = 64, bit_depth: int | None = None
     ) -> None:
-        self._bit_depth = bit_depth
+        self._bit_depth, self._title = bit_depth, str(source)
         self._cluster, self._batch_size = join_cluster(0, 600.0), batch_size
         configure_kernels(deterministic=True)
         model = load_network(source)
@@ -53,10 +53,15 @@ class Predictor:
         self._network = Network(model)
 
     def probabilities(self, files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
-        """Each file with the probability of each class."""
+        """Each file with the probability of each class. Files in folders named as classes first check the network."""
         split, channels = _Files(files, self._bit_depth), self._shape[2]
-        dataset = Dataset(split, split, self.class_names, self._shape, (0.0,) * channels, (1.0,) * channels)
+        numbers = {name: number for number, name in enumerate(self.class_names)}
+        labels = np.array([numbers.get(Path(file).parent.name, -1) for file in files])
+        split.labels = labels.clip(0)
+        dataset = Dataset(split, split, self.class_names, self._shape, (120.0,) * channels, (60.0,) * channels)
         inference = Inference(dataset, self._batch_size, self._cluster, xla=False)
+        if len(set(labels[labels >= 0])) > 1:
+            vet_pixels(inference, np.flatnonzero(labels >= 0), self._network, self._title)
         batches = inference.logits([inference.classifier(self._network)], split, np.arange(len(files)))
         with contextlib.closing(batches), progress("predicting", len(files), "images") as advance:
             for rows, logits in batches:
@@ -74,7 +79,7 @@ class _Files(Split):
         self._files, self.labels = files, np.zeros(len(files), np.int64)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        images = [_read(Path(self._files[index])) for index in indices]
+        images = [read_image_file(self._files[index]) for index in indices]
         for index, image in zip(indices, images, strict=True):
             if not self._knows_depth and inspect_image(image, thorough=False).deep:
                 raise InputError(
@@ -85,12 +90,3 @@ class _Files(Split):
 
     def describe(self, index: int) -> str:
         return str(self._files[index])
-
-
-def _read(file: Path) -> bytes:
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{file} is above the limit of 1 GiB for an image. Leave it out.")
-        return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}. Correct it or leave it out.") from None

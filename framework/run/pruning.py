@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base.console import log, progress
 from ..base.errors import InputError
-from ..base.files import Arrays, atomic
+from ..base.files import PARTIAL_PREFIX, Arrays, atomic
 from ..config.resolve import Config, plugins_in, resolve_config
 from ..contracts import Pruner
 from ..data.subsets import Subset, per_class, spread
@@ -30,7 +30,7 @@ from .search import Rounds
 from .search_results import write_results
 from .training import train
 
-WARM_UP = "warmup"
+WARM_UP = f"{PARTIAL_PREFIX}warmup"
 # The keys that a search reads. The others belong to the fine-tuning, and may change without making it another search.
 SEARCH_KEYS = (
     *("pruner", "init_from", "model", "dataset", "train_examples", "holdout", "seed", "xla", "deterministic"),
@@ -154,6 +154,11 @@ class Pruning(Job):
         )
 
 
+class _WarmUp(Experiment):
+    def refuse_objections(self, is_trained: bool = True) -> None:
+        """The search has passed these."""
+
+
 def _warmed_up(experiment: Experiment, pruner: Pruner, judging: np.ndarray, folder: RunFolder) -> Arrays:
     """The warm-up is a run of its own within the folder. It is evaluated on the judging rows."""
     if not pruner.warmup_per_class:
@@ -161,10 +166,10 @@ def _warmed_up(experiment: Experiment, pruner: Pruner, judging: np.ndarray, fold
     dataset = experiment.dataset
     rows = per_class(dataset.train, experiment.rows.train, pruner.warmup_per_class)
     dataset = dataclasses.replace(
-        dataset, train=Subset(dataset.train, rows), test=Subset(dataset.train, judging), validation=None, objections=()
+        dataset, train=Subset(dataset.train, rows), test=Subset(dataset.train, judging), validation=None
     )
     keys = {"epochs": 1, "batch_size": min(pruner.batch_size, len(rows)), "train_examples": 0, "holdout": 0}
     config = experiment.config | keys | {"pruner": None} | dict(pruner.warmup)
-    train(Experiment(config, dataset, accept_code_change=True), folder.path / WARM_UP)  # The search has judged that.
+    train(_WarmUp(config, dataset, accept_code_change=True), folder.path / WARM_UP)  # The search has judged that.
     warmed = Network(load_network(folder.path / WARM_UP)).arrays()
     return dict(zip(experiment.student.arrays(), warmed.values(), strict=True))

@@ -10,12 +10,13 @@ from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
 from ..config.resolve import resolve_config
+from ..data.leaks import refuse_seen
 from ..data.subsets import lacks_test_split
 from ..nets.network import Network
-from ..storage.checkpoints import list_checkpoints, read_latest
+from ..storage.checkpoints import list_checkpoints
 from ..storage.fitting import Start
 from ..storage.identity.record import StoredRun, contents_of_paths
-from ..storage.model_files import Which, load_network, network_of
+from ..storage.model_files import Which, last_checkpoint, load_network, network_of
 from ..storage.run_folder import RunFolder
 from .experiment import Experiment
 from .finding import default_runs, find_run, refuse_differences
@@ -34,7 +35,9 @@ def evaluate(config: Runnable, workdir: str | Path | None = None, *, source: str
         stored = _default_run(asked, source) if workdir is None else _run_in(RunFolder(Path(workdir).expanduser()))
         experiment, scored = _trained(asked, stored) if stored else _untrained(asked)
     refuse_disagreement(asked.cluster, experiment.data_fingerprints | {"the weights": digest(*scored[0].values())})
-    return experiment.evaluate(*scored)
+    result = experiment.evaluate(*scored)
+    is_other = stored and stored.identity.other_fingerprints({"test_data": experiment.dataset.test.fingerprint})
+    return result | ({"other_test_split": True} if is_other else {})
 
 
 class _Trained(Experiment):
@@ -51,7 +54,7 @@ def _untrained(asked: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
             "there is nothing to evaluate: no run of this config has a checkpoint, and init_from is not set. "
             "Train first, or give --workdir or --config.init_from."
         )
-    asked.refuse_objections()
+    asked.refuse_objections(is_trained=False)
     log.info("Evaluating init_from, %s.", asked.settings.init_from)
     return asked, (asked.student.arrays(),)
 
@@ -70,11 +73,12 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
     else:  # The run has held out none of these rows.
         like = asked.replace(train_examples=0, holdout=asked.settings.holdout * lacks_test_split(asked.stored_dataset))
     if is_other := bool(differences or identity.other_fingerprints(like.data_fingerprints)):
-        log.warning("This is not the dataset that %s was trained and tested with.", folder.path)
+        log.info("This is not the dataset that %s was trained and tested with.", folder.path)
     if not like.begun and like.dataset.objections:
         raise InputError(like.dataset.objections[0])
-    checkpoint = read_latest(folder.checkpoints)
-    assert checkpoint
+    if not like.begun and lacks_test_split(like.dataset):
+        refuse_seen(f"the run {folder.path}", folder.trained_on(like.dataset.train), like.dataset, None, like.rows)
+    checkpoint = last_checkpoint(folder)
     log.info("Evaluating step %d of %s.", checkpoint.progress.step, folder.path)
 
     def fitted(which: Which, classifier: str = "") -> keras.Model:

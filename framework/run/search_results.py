@@ -1,28 +1,23 @@
 """What a search leaves behind: the cut network, the interim ones with their bank, and the summary."""
 
-import contextlib
 from typing import Any
 
-import keras
-import numpy as np
-import tensorflow as tf
-
-from ..base.console import log, progress
+from ..base.console import log
 from ..base.files import Arrays, atomic, digest
-from ..base.private_apis import all_layers
+from ..base.stopping import heartbeat
 from ..contracts import Pruner
+from ..data.leaks import describe_splits
 from ..data.subsets import spread
+from ..engine.statistics import Estimator
 from ..nets.building import building
 from ..nets.groups import Groups
 from ..nets.network import Network
-from ..storage.model_files import save_network
+from ..storage.model_files import load_network, save_network
 from ..storage.rebuilding import with_channels
 from ..storage.run_folder import RunFolder
 from .experiment import Experiment
 from .search import Rounds
-from .teaching import make_bank, spaced_by_loss
-
-BATCHES_FOR_STATISTICS = 16
+from .teaching import is_at_chance, make_bank, spaced_by_loss
 
 
 def write_results(
@@ -35,17 +30,29 @@ def write_results(
     seconds: float,
 ) -> dict[str, Any]:
     """Returns the summary. `original` has the arrays before the warm-up."""
-    last = len(search.cuts)
-    interim = spaced_by_loss(search.losses[:last], min(pruner.teachers, last), to_the_worst=False)
-    if len(interim) < pruner.teachers:
-        log.warning("The search met only %d network(s) before its last, so the bank has no more.", len(interim))
-    paths = {number: folder.snapshots / f"round_{number:04d}.keras" for number in interim}
-    for number, path in (paths | {last: folder.model_file}).items():
-        if number == last or not path.is_file():
-            with building(experiment.settings.seed):
-                network = Network(with_channels(groups, search.kept_after(number), pruner.rescale))
-            _estimate_statistics(experiment, network, pruner.batch_size)
+    last, rows = len(search.cuts), spread(experiment.rows.train, len(experiment.rows.train))
+    size = min(pruner.batch_size, len(rows))
+    batches = rows[: len(rows) // size * size].reshape(-1, size)
+
+    def cut_network(rounds: int) -> Network:
+        with building(experiment.settings.seed):
+            network = Network(with_channels(groups, search.kept_after(rounds), pruner.rescale))
+        heartbeat()
+        images = (experiment.inference.images(experiment.dataset.train, batch) for batch in batches)
+        network.assign(network.arrays() | Estimator(network, frozen_too=True)(network.arrays(), images))
+        return network
+
+    paths = {}
+    for number in spaced_by_loss(search.losses[:last], min(pruner.teachers, last), to_the_worst=False):
+        path = folder.snapshots / f"round_{number:04d}.keras"
+        network = Network(load_network(path)) if path.is_file() else cut_network(number)
+        if not is_at_chance(experiment, experiment.inference.classifier(network)):
             save_network(network, network.arrays(), path)
+            paths[number] = path
+    if len(paths) < pruner.teachers:
+        log.info("The search met only %d network(s) that can teach, so the bank has no more.", len(paths))
+    network = cut_network(last)
+    save_network(network, network.arrays(), folder.model_file)
     with atomic(folder.architecture_file) as partial:
         partial.write_text(network.model.to_json(), encoding="utf-8")
     if paths and not folder.bank_file.is_file():
@@ -55,35 +62,13 @@ def write_results(
         "rounds": last,
         "before": _measured(experiment, experiment.student, original) | {"judging_loss": search.losses[0]},
         "after": _measured(experiment, network, network.arrays()) | {"judging_loss": search.losses[-1]},
-        "teachers": [{"round": number, "loss": search.losses[number]} for number in interim],
+        "teachers": [{"round": number, "loss": search.losses[number]} for number in paths],
+        "splits": describe_splits(experiment.dataset, None, experiment.rows),
         "channels": {name: {"kept": int(mask.sum()), "whole": len(mask)} for name, mask in kept.items()},
         "uncut_layers": groups.uncut_layers,
         "search_seconds": seconds,
         "weights_sha256": digest(*network.arrays().values()),
     }
-
-
-def _estimate_statistics(experiment: Experiment, network: Network, batch_size: int) -> None:
-    """Batch norm's moving statistics are those of the whole network. They become means over training batches."""
-    norms = [each for each in all_layers(network.model) if isinstance(each, keras.layers.BatchNormalization)]
-    if not norms:
-        return
-    batch_size = min(batch_size, len(experiment.rows.train))
-    rows = spread(experiment.rows.train, BATCHES_FOR_STATISTICS * batch_size)
-    batches = rows[: len(rows) // batch_size * batch_size].reshape(-1, batch_size)
-    arrays = [tf.constant(array) for array in network.arrays().values()]
-    forward = tf.function(lambda *given: network(*given, training=True).statistics, autograph=False)
-    totals = [np.zeros(array.shape) for array in network.statistics().values()]
-    with contextlib.ExitStack() as undo, progress("estimating statistics", len(batches), "batches") as advance:
-        for layer in norms:
-            undo.callback(setattr, layer, "momentum", layer.momentum)
-            layer.momentum = 0.0
-        for batch in batches:
-            statistics = forward(arrays, experiment.inference.images(experiment.dataset.train, batch))
-            totals = [total + each.numpy() for total, each in zip(totals, statistics, strict=True)]
-            advance(1)
-    means = {name: total / len(batches) for name, total in zip(network.statistics(), totals, strict=True)}
-    network.assign(network.weights() | means)
 
 
 def _measured(experiment: Experiment, network: Network, arrays: Arrays) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Making teachers out of trained networks: choosing among them, and writing their logits to a bank."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import os
@@ -9,19 +10,20 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from ..base.console import log, progress
 from ..base.errors import InputError
 from ..base.files import PARTIAL_PREFIX, digest, sync, writing
 from ..base.locks import locked
 from ..contracts import Vetting
-from ..data.bank import PIECE_BYTES, npy_header, trailer
+from ..data.bank import PIECE_BYTES, is_our_bank, npy_header, trailer
 from ..data.subsets import spread
+from ..engine.evaluators import Classifier
+from ..hardware.cluster import on_chief
 from ..storage.fitting import Classes
 from .bank_sources import BankSource, load_source
 from .experiment import Experiment
-from .vetting import vet
+from .vetting import Sample
 
 JUDGING_EXAMPLES = 2000
 MAX_PIECE_ROWS = 5000
@@ -32,24 +34,34 @@ Stored = TypeVar("Stored", bound=str | Path)
 def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, classes: Classes = ()) -> list[Stored]:
     """`count` of the networks, best first, spaced evenly by loss from the best to the worst. Every worker calls it.
 
-    The loss is taken on the held-out examples, or else on a fixed sample of the training ones; never on the test split.
+    The loss is taken on a holdout that is not reported, or else on a fixed sample of the training examples. Networks
+    at chance are passed over if enough others remain.
     """
     if count > len(paths):
         raise InputError(f"{count} teachers were asked for, but there are only {len(paths)} networks. Ask for fewer.")
-    held_out, train = experiment.rows.held_out, experiment.rows.train
-    rows = np.sort(spread(held_out if len(held_out) else train, JUDGING_EXAMPLES))
-    losses = {}
+    inference, (train, held_out) = experiment.inference, experiment.rows
+    rows = np.sort(spread(held_out if len(held_out) and experiment.validation_split else train, JUDGING_EXAMPLES))
+    losses, at_chance = {}, set()
     for path in paths:
         with experiment.cluster.together():
-            classifier = load_source(experiment.inference, path, classes).classifier
-        losses[path] = experiment.inference.evaluate(classifier, experiment.dataset.train, rows)["loss"]
+            classifier = load_source(inference, path, classes).classifier
+        losses[path] = inference.evaluate(classifier, experiment.dataset.train, rows)["loss"]
+        if count < len(paths) and on_chief(functools.partial(is_at_chance, experiment, classifier)):
+            at_chance.add(path)
     remaining = [path for path in paths if math.isfinite(losses[path])]
     if len(remaining) < count:
         raise InputError(f"only {len(remaining)} of the networks have a finite loss. Ask for fewer teachers.")
+    if len(able := [path for path in remaining if path not in at_chance]) >= count:
+        remaining = able
     picked = [remaining[place] for place in spaced_by_loss([losses[path] for path in remaining], count)]
     for rank, path in enumerate(picked):
         log.info("Teacher %d: %s, loss %.4f", rank, Path(path).name, losses[path])
     return picked
+
+
+def is_at_chance(experiment: Experiment, classifier: Classifier) -> bool:
+    """As the check before training would find."""
+    return Sample.of_classifiers(experiment.inference, experiment.rows.train, [classifier]).guesses[0].is_near_chance
 
 
 def spaced_by_loss(losses: Sequence[float], count: int, to_the_worst: bool = True) -> list[int]:
@@ -66,30 +78,25 @@ def make_bank(
     output: str | Path,
     dtype: str = "float32",
     classes: Classes = (),
-    scan: Literal["warn", "refuse", "off"] = "warn",
+    scan: Literal["refuse", "off"] = "refuse",
 ) -> None:
     """Writes the teachers' logits on the whole training split, piece by piece. A second call resumes the first.
 
     A teacher is a stored network, or a function from a NumPy batch of float32 pixels, 0 to 255, to logits. `classes`
-    lists the teachers' class for each of the dataset's. `scan` says what a teacher that seems wrong leads to.
+    lists the teachers' class for each of the dataset's. A teacher that seems wrong is refused, unless `scan` is off.
     """
-    paths, output = [paths] if isinstance(paths, str | Path) or callable(paths) else paths, Path(output)
+    paths, output = [paths] if isinstance(paths, str | Path) or callable(paths) else paths, Path(output).resolve()
+    if output.exists() and not is_our_bank(output):
+        raise InputError(f"{output} exists, and is no bank that Stillhouse made. Choose another output.")
     if not paths:
         raise InputError("a bank needs a teacher, and none was given. List networks or functions.")
-    classifiers, digests, titles, objections = zip(
+    classifiers, digests, titles, objections, seen = zip(
         *(load_source(experiment.inference, each, classes) for each in paths), strict=True
     )
     if scan != "off":
-        verdict = vet(
-            experiment.inference,
-            experiment.rows.train,
-            lambda images, _: np.stack([classify(tf.constant(images), 0) for classify in classifiers], -1),
-            Vetting(titles, must_be_good=1, sees_images=True, objections=list(filter(None, objections))),
-        )
-        if scan == "refuse":
-            verdict.refuse_if_wrong("--noscan")
-        for objection in verdict.objections:
-            log.warning("%s", objection)
+        vetting = Vetting(titles, sees_images=True, objections=list(filter(None, objections)))
+        sample = Sample.of_classifiers(experiment.inference, experiment.rows.train, classifiers)
+        sample.vet_teachers(vetting, '--noscan, or scan="off" in Python')
     split = experiment.dataset.train
     shape = (len(split), experiment.dataset.classes, len(paths))
     header, row_bytes = npy_header(shape, dtype), shape[1] * shape[2] * np.dtype(dtype).itemsize
@@ -114,7 +121,8 @@ def make_bank(
                     file.flush()
                     os.fsync(file.fileno())
             file.seek(len(header))
-            file.write(trailer(experiment.dataset, hashlib.file_digest(file, "sha256").hexdigest(), list(digests)))
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+            file.write(trailer(experiment.dataset, checksum, list(digests), np.concatenate(seen)))
         sync(partial)
         partial.replace(output)
 

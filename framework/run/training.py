@@ -1,18 +1,18 @@
 """The modes that train and check. `source` is the experiment file that a config came from."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from ..base.cache import dry_run
 from ..base.console import log
+from ..base.errors import InputError
 from ..hardware.cluster import on_chief
-from ..storage.run_folder import RunFolder
+from ..storage.rebuilding import CUT_FROM
 from .experiment import Experiment
 from .lifecycle import Job, Runnable, as_experiment, checked_run, command, conduct
 from .loop import Loop
 from .open_run import OpenRun
-from .vetting import Verdict, vet_teacher
+from .vetting import Sample
 
 
 @command()
@@ -45,25 +45,26 @@ def check(
 
 class Training(Job):
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self._verdict = experiment, None
+        self._experiment, settings = experiment, experiment.settings
         experiment.validate()
-        teacher = experiment.training_teacher
-        if teacher and teacher.vetting and not teacher.vetting.trusted:
-            self._verdict = self._vet()
-            self._verdict.refuse_if_wrong("teacher.scan=false")
-        pruner, start = experiment.settings.pruner, RunFolder(Path(experiment.settings.init_from))
-        # One experiment file serves a search and its fine-tuning, so a forgotten --mode=prune is no error.
-        if pruner and not (start.is_search and start.config()["pruner"] == json.loads(json.dumps(pruner, default=str))):
-            log.warning("This run trains init_from as it is. The pruner's settings count only with --mode=prune.")
+        self._teacher_scores = self._vet(is_prepared=False)
+        # One experiment file serves a search and its fine-tuning, so --mode=prune is easily forgotten.
+        if (
+            settings.pruner
+            and not experiment.begun
+            and not (experiment.initial and CUT_FROM in experiment.initial.name)
+        ):
+            raise InputError(
+                "a pruner is set, but init_from has not been pruned. Search first, with --mode=prune, or train it as "
+                "it is, with --config.pruner=none."
+            )
 
     def work(self, run: OpenRun, stop_at_step: int | None) -> dict[str, Any]:
         experiment, total = self._experiment, self._experiment.plan.total_steps
         if experiment.teacher:
             experiment.teacher.prepare()
         with experiment.cluster.together():
-            verdict = self._verdict or self._vet()
-        for objection in verdict.objections:  # To a teacher that only an evaluator asks for.
-            log.warning("%s", objection)
+            accuracies = self._teacher_scores or self._vet(is_prepared=True)
         models = {"": experiment.student.model} | {
             name: experiment.loss.modules[name] for name in experiment.loss.classifiers
         }
@@ -77,15 +78,18 @@ class Training(Job):
             if loop.progress.step < total:
                 log.info("Stopped at step %d of %d, as asked.", loop.progress.step, total)
                 return {"steps": loop.progress.step}
-            scores = {"teacher_accuracy": verdict.accuracies} if verdict.accuracies else {}
+            scores = {"teacher_accuracy": accuracies} if accuracies else {}
             summary = on_chief(lambda: run.finish(loop.finish() | scores))
             return summary
         finally:
             loop.close(summary)
 
-    def _vet(self) -> Verdict:
-        experiment = self._experiment
-        return vet_teacher(experiment.inference, experiment.rows.train, experiment.teacher, bool(experiment.begun))
+    def _vet(self, is_prepared: bool) -> list[float]:
+        experiment, teacher = self._experiment, self._experiment.teacher
+        if not teacher or not teacher.vetting or teacher.vetting.trusted != is_prepared:
+            return []
+        sample = Sample.of_teacher(experiment.inference, experiment.rows.train, teacher)
+        return sample.vet_teachers(teacher.vetting, "teacher.scan=false", is_begun=bool(experiment.begun))
 
 
 def _describe(experiment: Experiment) -> dict[str, Any]:

@@ -1,80 +1,142 @@
-"""Scoring teachers on a sample of the training images, so that a wrong one is refused before it teaches."""
+"""Scoring stored networks on a sample of the training images, so that a wrong one is refused before it is used."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ..base.console import log, progress
 from ..base.errors import InputError
-from ..contracts import Dataset, Teacher, Vetting
+from ..contracts import Dataset, Teacher, TeacherOutputs, Vetting
 from ..data.guesses import Guesses
 from ..data.subsets import spread
-from ..engine.inference import Inference
+from ..engine.evaluators import Classifier
+from ..engine.inference import Inference, scores
+from ..nets.network import Network
 
 EXAMPLES, IMAGES_AT_ONCE = 512, 64
-# A teacher below this accuracy is also shown this many of the images in other forms.
+# A network below this accuracy is also shown this many of the images in other forms.
 LOW_ACCURACY, PROBE_EXAMPLES = 0.8, 96
 MAX_LISTED_CLASSES = 200
 
-# From images and their rows of the training split to logits [examples, classes, teachers].
+# From images and their rows of the training split to logits [examples, classes, networks].
 Logits = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """Each teacher's accuracy, and what speaks against using them."""
+class Sample:
+    """The networks' logits on a fixed sample of these `rows`."""
 
-    accuracies: list[float]
-    objections: list[str]
+    def __init__(self, inference: Inference, rows: np.ndarray, logits_of: Logits) -> None:
+        self._inference, self._logits_of, self._rows = inference, logits_of, np.sort(spread(rows, EXAMPLES))
+        self._logits = _on_rows(inference, logits_of, self._rows, "scoring")
+        self._labels = inference.dataset.train.labels[self._rows]
+        self.guesses = [Guesses(top, self._labels, inference.dataset.classes) for top in self._logits.argmax(1).T]
 
-    def refuse_if_wrong(self, switch: str) -> None:
-        if self.objections:
-            raise InputError(
-                f"{self.objections[0]} If the teacher is meant to be so, turn this check off with {switch}."
-            )
+    @classmethod
+    def of_teacher(cls, inference: Inference, rows: np.ndarray, teacher: Teacher) -> "Sample":
+        weights = [tf.constant(array) for array in teacher.weights]
+
+        def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
+            views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
+            return teacher.predict(weights, views, stored, ()).logits.numpy()[:, 0]
+
+        return cls(inference, rows, logits)
+
+    @classmethod
+    def of_classifiers(cls, inference: Inference, rows: np.ndarray, classifiers: Sequence[Classifier]) -> "Sample":
+        return cls(
+            inference, rows, lambda images, _: np.stack([each(tf.constant(images), 0) for each in classifiers], -1)
+        )
+
+    def best_first(self) -> list[int]:
+        """By accuracy, and in a tie by loss."""
+        losses = [scores(each, self._labels)[:, 0].mean() for each in np.moveaxis(self._logits, -1, 0)]
+        return np.lexsort([losses, [-each.accuracy for each in self.guesses]]).tolist()
+
+    def vet_teachers(self, vetting: Vetting, switch: str, is_begun: bool = False) -> list[float]:
+        """Returns their accuracies. A run that `is_begun` is stopped only by a teacher's classes in another order."""
+        remedy = f"If the teacher is meant to be so, turn this check off with {switch}."
+        for objection in () if is_begun else vetting.objections:
+            raise InputError(f"{objection} {remedy}")
+        for number, (title, own) in enumerate(zip(vetting.titles, self.guesses, strict=True)):
+            log.info("On %d training images, %s scores %.1f%%.", len(self._rows), title, 100 * own.accuracy)
+            cause = None if vetting.trusted else _wrong_order(own, self._inference.dataset)
+            if not is_begun:
+                cause = _wrong_values(self._logits[..., number]) or cause
+                cause = (
+                    cause or (self.wrong_pixels(number) if vetting.sees_images else None) or _at_chance(own, vetting)
+                )
+            if cause:
+                raise InputError(
+                    f"{title} scores {own.accuracy:.1%} on {len(self._rows)} training images, {cause} {remedy}"
+                )
+        return [own.accuracy for own in self.guesses]
+
+    def wrong_pixels(self, number: int) -> str | None:
+        if self.guesses[number].accuracy >= LOW_ACCURACY:
+            return None
+        mean, deviation = np.array(self._inference.dataset.mean), np.array(self._inference.dataset.deviation)
+        forms: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+            "divided by 255": lambda pixels: pixels / 255,
+            "scaled to -1 to 1": lambda pixels: pixels / 127.5 - 1,
+            "standardised with the dataset's mean and deviation": lambda pixels: (pixels - mean) / deviation,
+            "less their mean and in BGR order": lambda pixels: (pixels - mean)[..., ::-1],
+            "in BGR order": lambda pixels: pixels[..., ::-1],
+        }
+
+        def tops(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
+            each = (self._logits_of(form(images).astype(np.float32), batch) for form in forms.values())
+            return np.stack([logits[..., number].argmax(1) for logits in each], 1)
+
+        places = np.sort(spread(np.arange(len(self._rows)), PROBE_EXAMPLES))
+        found = _on_rows(self._inference, tops, self._rows[places], "trying other normalisations").T
+        own = dataclasses.replace(
+            self.guesses[number], top=self.guesses[number].top[places], labels=self._labels[places]
+        )
+        form, top = max(zip(forms, found, strict=True), key=lambda each: np.sum(each[1] == own.labels))
+        if not own.is_far_behind(top):
+            return None
+        return (
+            f"but {np.mean(top == own.labels):.1%} on pixels that are {form}. Its normalisation is missing: it gets "
+            "RGB pixels from 0 to 255. Put that of its training in front of it, as in "
+            "keras.Sequential([keras.Input(SHAPE), keras.layers.Rescaling(SCALE, OFFSET), model]).save(FILE)."
+        )
 
 
-def vet_teacher(inference: Inference, rows: np.ndarray, teacher: Teacher | None, is_begun: bool) -> Verdict:
-    if teacher is None or teacher.vetting is None:
-        return Verdict([], [])
-    weights = [tf.constant(array) for array in teacher.weights]
-
-    def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
-        views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
-        return teacher.predict(weights, views, stored, ()).logits.numpy()[:, 0]
-
-    return vet(inference, rows, logits, teacher.vetting, is_begun)
+def vet_pixels(inference: Inference, rows: np.ndarray, network: Network, title: str) -> None:
+    """A network that is not to teach may be untrained, but it must read the pixels rightly."""
+    sample = Sample.of_classifiers(inference, rows, [inference.classifier(network)])
+    if cause := sample.wrong_pixels(0):
+        raise InputError(f"{title} scores {sample.guesses[0].accuracy:.1%} on a sample of the images, {cause}")
 
 
-def vet(inference: Inference, rows: np.ndarray, logits_of: Logits, vetting: Vetting, is_begun: bool = False) -> Verdict:
-    """On a sample of these `rows`. A run that `is_begun` is stopped only by a teacher's classes in another order."""
-    dataset, rows = inference.dataset, np.sort(spread(rows, EXAMPLES))
-    logits = _on_rows(inference, logits_of, rows, "scoring the teacher")
-    guesses = [Guesses(top, dataset.train.labels[rows], dataset.classes) for top in logits.argmax(1).T]
-    for title, own in zip(vetting.titles, guesses, strict=True):
-        log.info("On %d training images, %s scores %.1f%%.", len(rows), title, 100 * own.accuracy)
+def put_best_first(inference: Inference, rows: np.ndarray, teacher: Teacher, kept: str | None) -> str:
+    """Reorders all that `teacher` gives, by its scores or as a begun run has `kept`. Returns that order, or ""."""
+    order = [int(place) for place in (kept or "").split()]
+    if kept is None and teacher.count > 1 and teacher.vetting and not teacher.vetting.trusted:
+        order = Sample.of_teacher(inference, rows, teacher).best_first()
+    if order == sorted(order):
+        return ""
+    predict, models, shapes, vetting = teacher.predict, teacher.keras_models, teacher.feature_shapes, teacher.vetting
 
-    objections = [] if is_begun else list(vetting.objections)
-    other_forms: dict[str, np.ndarray] | None = None
-    for number, (title, own) in enumerate([] if vetting.trusted else zip(vetting.titles, guesses, strict=True)):
-        cause = (not is_begun and _wrong_values(logits[..., number])) or _wrong_order(own, dataset)
-        if not cause and not is_begun and vetting.sees_images and own.accuracy < LOW_ACCURACY:
-            other_forms = other_forms or _guesses_on_other_forms(inference, logits_of, rows)
-            cause = _wrong_pixels(own, rows, {form: top[:, number] for form, top in other_forms.items()})
-        if not cause and own.is_near_chance:
-            if is_begun or number >= vetting.must_be_good:
-                log.warning("At %.1f%%, %s is near chance.", 100 * own.accuracy, title)
-                continue
-            cause = (
-                f"where chance is {own.chance:.1%}. The likely cause is its normalisation: it gets RGB pixels from 0 "
-                "to 255, and must normalise them itself. Otherwise its classes are others or in another order, "
-                "or it was hardly trained."
-            )
-        if cause:
-            objections.append(f"{title} scores {own.accuracy:.1%} on {len(rows)} training images, {cause}")
-    return Verdict([own.accuracy for own in guesses], objections)
+    def ordered(items: Sequence[Any]) -> list[Any]:
+        return [items[place] for place in order]
+
+    def predict_in_order(*arguments: Any) -> TeacherOutputs:
+        outputs = predict(*arguments)
+        features = {name: ordered(each) for name, each in outputs.features.items()}
+        return TeacherOutputs(tf.gather(outputs.logits, order, axis=-1), features)
+
+    vars(teacher).update(
+        predict=predict_in_order,
+        keras_models=lambda: ordered(models()),
+        feature_shapes=lambda name: ordered(shapes(name)),
+        vetting=vetting and dataclasses.replace(vetting, titles=ordered(vetting.titles)),
+    )
+    log.info("The teachers are used best first, in the order %s.", order)
+    return " ".join(map(str, order))
 
 
 def _on_rows(inference: Inference, function: Logits, rows: np.ndarray, title: str) -> np.ndarray:
@@ -114,35 +176,13 @@ def _wrong_order(guesses: Guesses, dataset: Dataset) -> str | None:
     )
 
 
-def _probe_places(rows: np.ndarray) -> np.ndarray:
-    return np.sort(spread(np.arange(len(rows)), PROBE_EXAMPLES))
-
-
-def _guesses_on_other_forms(inference: Inference, logits_of: Logits, rows: np.ndarray) -> dict[str, np.ndarray]:
-    mean, deviation = np.array(inference.dataset.mean), np.array(inference.dataset.deviation)
-    forms: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-        "divided by 255": lambda pixels: pixels / 255,
-        "scaled to -1 to 1": lambda pixels: pixels / 127.5 - 1,
-        "standardised with the dataset's mean and deviation": lambda pixels: (pixels - mean) / deviation,
-        "less their mean and in BGR order": lambda pixels: (pixels - mean)[..., ::-1],
-        "in BGR order": lambda pixels: pixels[..., ::-1],
-    }
-
-    def tops(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
-        return np.stack([logits_of(form(images).astype(np.float32), batch).argmax(1) for form in forms.values()], 1)
-
-    found = _on_rows(inference, tops, rows[_probe_places(rows)], "trying other normalisations")
-    return dict(zip(forms, found.swapaxes(0, 1), strict=True))
-
-
-def _wrong_pixels(guesses: Guesses, rows: np.ndarray, other_forms: dict[str, np.ndarray]) -> str | None:
-    places = _probe_places(rows)
-    own = Guesses(guesses.top[places], guesses.labels[places], guesses.classes)
-    form, top = max(other_forms.items(), key=lambda each: np.sum(each[1] == own.labels))
-    if not own.is_far_behind(top):
+def _at_chance(guesses: Guesses, vetting: Vetting) -> str | None:
+    if not guesses.is_near_chance:
         return None
+    if vetting.trusted:
+        return f"where chance is {guesses.chance:.1%}. Train it for longer, or ask for fewer teachers."
     return (
-        f"but {np.mean(top == own.labels):.1%} on pixels that are {form}. Its normalisation is missing: it gets RGB "
-        "pixels from 0 to 255. Put that of its training in front of it, as in "
-        "keras.Sequential([keras.Input(SHAPE), keras.layers.Rescaling(SCALE, OFFSET), model]).save(FILE)."
+        f"where chance is {guesses.chance:.1%}. The likely cause is its normalisation: it gets RGB pixels from 0 to "
+        "255, and must normalise them itself. Otherwise its classes are others or in another order, or it was hardly "
+        "trained."
     )

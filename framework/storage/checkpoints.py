@@ -39,9 +39,14 @@ class Checkpoint:
     groups: dict[str, Arrays]
 
     @property
+    def evaluated(self) -> dict[str, Arrays]:
+        """The groups as they are evaluated and exported. A group `evaluated_NAME` has the arrays that differ."""
+        return {name: arrays | self.groups.get(f"evaluated_{name}", {}) for name, arrays in self.groups.items()}
+
+    @property
     def evaluated_arrays(self) -> Arrays:
         """The model as it is evaluated and exported: its average, if the run keeps one."""
-        return self.groups.get("ema") or self.groups["model"]
+        return self.evaluated.get("ema") or self.evaluated["model"]
 
 
 def module_arrays(groups: dict[str, Arrays], module: str) -> Arrays:

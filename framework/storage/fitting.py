@@ -1,5 +1,6 @@
 """A stored network, fitted to a dataset's image size and classes: as a teacher, or as the start of a student."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ..nets.groups import Groups
 from ..nets.network import Forward, Network
 from ..nets.resizing import input_shape, resizer
 from .identity.networks import network_digest
-from .model_files import count_outputs, load_network
+from .model_files import count_outputs, load_network, refuse_unfinished, trained_on
 from .rebuilding import at_size, cut_mark, with_channels, with_classifier
 
 Classes = Sequence[int | str]
@@ -74,7 +75,8 @@ class TeacherNetwork:
 
     def __init__(self, source: str | Path, dataset: Dataset, classes: Classes = ()) -> None:
         model, self.title = load_network(source), f"the teacher {source}"
-        self.network, self._dataset = Network(model), dataset
+        refuse_unfinished(model)
+        self.network, self._dataset, self.trained_on = Network(model), dataset, trained_on(model, dataset.train)
         shape = input_shape(model, dataset.image_shape)
         if dataset.image_shape[2] not in (1, shape[2]):
             raise InputError(
@@ -122,7 +124,8 @@ class Start:
     """
 
     def __init__(self, stored: keras.Model, dataset: Dataset, title: str, new_head: bool = False) -> None:
-        self._stored, self._places, self.objection, self.model = stored, None, None, stored
+        self.stored, self.title, self._places, self.objection, self.model = stored, title, None, None, stored
+        self._dataset, self._has_new_head = dataset, new_head
         if input_shape(stored, dataset.image_shape) != dataset.image_shape:
             self.model = at_size(stored, dataset.image_shape, title)
         if new_head:
@@ -144,9 +147,16 @@ class Start:
         if match.places:
             self.model, self._places = with_classifier(self.model, dataset.classes, title, match.places), match.places
 
+    @property
+    def with_own_head(self) -> keras.Model | None:
+        """The network as it can be scored on the dataset, if its own classes allow that."""
+        with contextlib.suppress(InputError):
+            return Start(self.stored, self._dataset, self.title).model if self._has_new_head else self.model
+        return None
+
     def fingerprint(self) -> str:
         """A fresh classifier follows from the seed, and the image size from the dataset, so neither is in it."""
-        own = network_digest(self._stored)
+        own = network_digest(self.stored)
         return digest(own, self._places) if self._places else own
 
     def narrowed(self, model: keras.Model, image_shape: Sequence[int], is_begun: bool) -> keras.Model:
@@ -155,7 +165,7 @@ class Start:
         Any narrower network would make a sweep over widths train one network again and again. A run that `is_begun`
         has passed that check.
         """
-        whole, stored, fitted = ([v.shape for v in each.weights] for each in (model, self._stored, self.model))
+        whole, stored, fitted = ([v.shape for v in each.weights] for each in (model, self.stored, self.model))
         if whole == fitted or len(whole) != len(fitted) or not graph_of(model):
             return model
         # The mark is of the shapes with the stored network's own classifier.

@@ -1,13 +1,17 @@
 """Trained networks on disk: run folders, checkpoints, `.keras` files, and whatever a reader plugin knows."""
 
+import contextlib
 import json
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import h5py
 import keras
 import numpy as np
+import tensorflow as tf
 
 from ..base.console import log
 from ..base.errors import InputError, suggest
@@ -16,10 +20,10 @@ from ..base.private_apis import all_layers, fresh_names
 from ..config.discovery import load_plugins
 from ..config.options import scheme_of
 from ..config.registry import plugins_of
-from ..contracts import Dataset
+from ..contracts import Dataset, Split
 from ..nets.network import Network, after_assigning
 from ..nets.precision import mark_as_loaded
-from .checkpoints import Checkpoint, checkpoint_path, module_arrays, read_checkpoint, read_latest
+from .checkpoints import Checkpoint, checkpoint_path, list_checkpoints, module_arrays, read_checkpoint, read_latest
 from .custom_objects import build_stored, with_users_objects
 from .final_activations import giving_logits
 from .provenance import read_copies
@@ -28,6 +32,14 @@ from .run_folder import RunFolder
 MAX_CONFIG_BYTES = 1 << 27
 
 Which = Literal["final", "last", "best", "ema"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a network was loaded from, and the run that made it."""
+
+    path: str | Path
+    run: RunFolder | None
 
 
 @fresh_names()
@@ -58,7 +70,36 @@ def load_network(
         raise InputError(f"{path} holds weights that are not finite. Give a network that did not diverge.")
     mark_as_loaded([model, *all_layers(model)])
     model.class_names = (() if scheme else _class_names(Path(path))) or tuple(getattr(model, "class_names", ()))
+    model.origin = Origin(
+        path, None if scheme else RunFolder(Path(path)) if Path(path).is_dir() else _run_of(Path(path))
+    )
     return model
+
+
+def refuse_unfinished(model: keras.Model) -> None:
+    """A run's folder stands for its end. Its latest step would be another network each time that it is read."""
+    path, run = model.origin.path, model.origin.run
+    if run and run.path == path and not run.summary_file.is_file():
+        raise InputError(
+            f"{path} has not finished. Finish it, or name one of its checkpoints, such as "
+            f"{list_checkpoints(run.checkpoints)[-1]}."
+        )
+
+
+def trained_on(model: keras.Model, split: Split) -> np.ndarray:
+    return model.origin.run.trained_on(split) if model.origin.run else np.zeros(0, np.uint64)
+
+
+def last_checkpoint(folder: RunFolder) -> Checkpoint:
+    """An earlier one does for a run that will go on, but never stands in for the end of a finished one."""
+    checkpoint = read_latest(folder.checkpoints)
+    if checkpoint is None:
+        raise InputError(f"{folder.path} holds no checkpoint. Give the folder of a run that has trained.")
+    if not folder.summary_file.is_file():
+        log.info("%s has not finished: it stands at step %d.", folder.path, checkpoint.progress.step)
+    elif not folder.is_search and checkpoint.progress.step != folder.summary()["steps"]:
+        raise InputError(f"the last checkpoint of {folder.path} is damaged or missing. Use its model.keras.")
+    return checkpoint
 
 
 def _from_keras_or_run(source: str | Path, which: Which, classifier: str) -> keras.Model:
@@ -119,10 +160,22 @@ def _from_keras_file(path: Path) -> keras.Model:
         else:
             model = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Keras passes on whatever zip, HDF5 or a layer raises.
+        if path.suffix != ".keras" and (version := _keras_version(path)).startswith(("1.", "2.")):
+            raise InputError(
+                f"{path} is from Keras {version[0]} ({version}), and Keras 3 cannot build its layers. To convert it, "
+                "build the same model in Keras 3, call its load_weights on this file, and save it as NAME.keras. Or "
+                "load it with the package tf-keras, and give it to framework.make_bank as a function."
+            ) from None
         older = "" if path.suffix == ".keras" else " Your own layers and lambdas are found only for a .keras file."
         raise InputError(f"{path} cannot be loaded: {_cause(error)}{older}") from None
     # Whatever a run's model ends in, its outputs were trained as the logits.
     return model if _run_of(path) else giving_logits(model, path)
+
+
+def _keras_version(path: Path) -> str:
+    with contextlib.suppress(OSError, KeyError), h5py.File(path) as file:
+        return tf.compat.as_text(file.attrs["keras_version"]) if "model_config" in file.attrs else ""
+    return ""
 
 
 def _cause(error: Exception) -> str:
@@ -138,14 +191,9 @@ def _cause(error: Exception) -> str:
 
 
 def _from_run(folder: RunFolder, which: Which, classifier: str) -> keras.Model:
-    finished = folder.summary_file.is_file()
-    if which == "final" and finished and folder.model_file.is_file() and not classifier:
+    if which == "final" and folder.summary_file.is_file() and folder.model_file.is_file() and not classifier:
         return _from_keras_file(folder.model_file)
-    checkpoint = read_latest(folder.checkpoints)
-    if checkpoint is None:
-        raise InputError(f"{folder.path} holds no checkpoint. Give the folder of a run that has trained.")
-    if not finished and not folder.is_search:
-        log.warning("%s has not finished: it stands at step %d.", folder.path, checkpoint.progress.step)
+    checkpoint = last_checkpoint(folder)
     if which == "best" and not folder.is_search:
         if checkpoint.progress.best is None:
             raise InputError(f"{folder.path} has not been evaluated, so it has no best weights. Train for an epoch.")
@@ -173,8 +221,8 @@ def network_of(folder: RunFolder, checkpoint: Checkpoint, which: Which, classifi
         network = Network(build_stored(config, read_copies(folder.path)))
     except Exception as error:  # As for a .keras file.
         raise InputError(f"cannot build the model of {folder.architecture_file}: {_cause(error)}") from None
-    stored = checkpoint.groups["model"] if which == "last" else checkpoint.evaluated_arrays
-    stored = module_arrays(checkpoint.groups, classifier) if classifier else stored
+    stored = checkpoint.evaluated["model"] if which == "last" else checkpoint.evaluated_arrays
+    stored = module_arrays(checkpoint.evaluated, classifier) if classifier else stored
     # By position: Keras does not give a nested model's variables the same names again.
     network.assign(dict(zip(network.arrays(), stored.values(), strict=True)))
     return network.model

@@ -9,9 +9,11 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..base.files import digest
+from ..base.private_apis import graph_of
+from ..nets.features import layers_by_path
 from ..nets.groups import Groups, Kept
 from ..nets.network import after_assigning
-from ..nets.resizing import Shape
+from ..nets.resizing import Shape, input_shape
 from .custom_objects import build_stored
 
 Config = dict[str, Any]
@@ -21,6 +23,10 @@ CUT_FROM = "_cut_from_"
 def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
     """`model` with its weights, for images of this shape."""
     old = list(model.inputs[0].shape[1:])
+    if shape[-1] == 1 and old[-1] == 3:  # As a colour teacher sees grey.
+        grey, colour = keras.Input(shape, name="grey"), (*shape[:2], 3)
+        model = model if input_shape(model, colour) == colour else at_size(model, colour, title)
+        return keras.Model(grey, model(keras.layers.Concatenate(name="colour")([grey] * 3)), name=model.name)
     remedy = "Set dataset.image_size to the network's own"
     if old[-1] != shape[-1]:
         remedy = "Give a network for as many channels, or store the images with the network's"
@@ -36,21 +42,23 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
 
 
 def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence[int] | None = None) -> keras.Model:
-    """`model` with a last layer for this many classes: a fresh one, or one made of the outputs that are `kept`."""
-    head = _last_with_weights(model)
-    if type(head) not in (keras.layers.Dense, keras.layers.Conv2D):
-        raise InputError(
-            f"the last layer with weights in {title} is a {type(head).__name__}, so its classifier cannot be changed. "
-            "Give a network that ends in a Dense layer."
-        )
+    """`model` with heads for this many classes: fresh ones, or ones made of the outputs that are `kept`."""
+    heads = _heads(model)
+    for head in heads:
+        if type(head) not in (keras.layers.Dense, keras.layers.Conv2D):
+            raise InputError(
+                f"a last layer with weights in {title} is a {type(head).__name__}, so its classifier cannot be "
+                "changed. Give a network that ends in a Dense layer."
+            )
 
     def edit(config: Config) -> None:
-        *_, own = (layer["config"] for layer in _layer_configs(config) if layer["config"].get("name") == head.name)
-        own["units" if "units" in own else "filters"] = classes
-        own["trainable"] = own["trainable"] or kept is None
+        for head in heads:
+            own = _entry_of(head, model, config)["config"]
+            own["units" if "units" in own else "filters"] = classes
+            own["trainable"] = own["trainable"] or kept is None
 
     def weights(place: int, array: np.ndarray) -> np.ndarray | None:
-        if all(model.weights[place] is not each for each in head.weights):
+        if all(model.weights[place] is not each for head in heads for each in head.weights):
             return array
         return None if kept is None else np.take(array, kept, -1)
 
@@ -91,10 +99,10 @@ def _holds_an_array(initializer: Any) -> bool:
 
 
 def without_layer(model: keras.Model, layer: keras.Layer) -> keras.Model:
-    """`model` with the last layer of this name, which has no weights, doing nothing."""
+    """`model` with this layer, which has no weights, doing nothing."""
 
     def edit(config: Config) -> None:
-        *_, own = (each for each in _layer_configs(config) if each["config"].get("name") == layer.name)
+        own = _entry_of(layer, model, config)
         own |= {"class_name": "Identity", "config": {"name": layer.name}}
         for node in own.get("inbound_nodes", ()):
             node["kwargs"] = {}
@@ -135,6 +143,23 @@ def _layer_configs(config: Config) -> Iterator[Config]:
         yield from _layer_configs(layer)
 
 
-def _last_with_weights(layer: keras.Layer) -> keras.Layer:
-    inner = [each for each in getattr(layer, "layers", ()) if each.weights]
-    return _last_with_weights(inner[-1]) if inner else layer
+def _entry_of(layer: keras.Layer, model: keras.Model, config: Config) -> Config:
+    """Layers of different nested models may share a name, so it is found by its path."""
+    path = next(path for path, each in layers_by_path(model).items() if each is layer)
+    for name in path.split("/"):
+        (config,) = (entry for entry in config["config"]["layers"] if entry["config"].get("name") == name)
+    return config
+
+
+def _heads(layer: keras.Layer) -> list[keras.Layer]:
+    """The last layer with weights on each way to the output."""
+    if not (graph := graph_of(layer)):
+        inner = [each for each in getattr(layer, "layers", ()) if each.weights]
+        return _heads(inner[-1]) if inner else [layer]
+    wanted, heads = set(map(id, graph[0].outputs)), []
+    for node in (node for node in reversed(graph[1]) if wanted & set(map(id, node.outputs))):
+        if getattr(node.operation, "weights", None):
+            heads += _heads(node.operation)
+        else:
+            wanted |= set(map(id, node.input_tensors))
+    return heads

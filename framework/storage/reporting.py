@@ -51,7 +51,7 @@ class Reporter:
         self._add_event(step=line["step"], summary=summary_pb2.Summary(value=values))
 
         text = self._describe(line)
-        _append(self._folder.path / "train.log", f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
+        _append(self._folder.log_file, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
         if line["split"] == "train" and shows_bars():
             self._bar.set_postfix_str(f"epoch {line['epoch']:.1f}, loss {line['loss']:.4f}")
         else:

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ..base.errors import InputError
 from ..base.files import read_json
 from ..base.locks import is_locked
 from ..base.versions import SUMMARY
+
+if TYPE_CHECKING:
+    from ..contracts import Split
 
 Status = Literal["new", "running", "stopped", "diverged", "finished"]
 
@@ -40,6 +43,11 @@ class RunFolder:
     architecture_file = _Within("architecture.json")
     classes_file = _Within("classes.json")
     rows_file = _Within("rows.npz")
+    trained_on_file = _Within("trained_on.npy")
+    provenance_file = _Within("provenance.json")
+    diff_file = _Within("git.diff")
+    log_file = _Within("train.log")
+    tracking_file = _Within("tracking_id")
     metrics_file = _Within("metrics.jsonl")
     summary_file = _Within("summary.json")
     divergence_file = _Within("diverged.json")
@@ -90,6 +98,19 @@ class RunFolder:
                 return (stored["train"], stored["held_out"]) if stored["examples"] == examples else None
         except Exception as error:  # A damaged zip can raise nearly anything.
             raise InputError(f"{self.rows_file} is damaged ({error}). Restore it from a copy.") from None
+
+    def trained_on(self, split: "Split") -> np.ndarray:
+        """The checksums of the images that the run is known to have learned from, in `split` or anywhere else."""
+        if self.trained_on_file.is_file():
+            try:
+                return np.load(self.trained_on_file)
+            except (ValueError, EOFError) as error:
+                raise InputError(f"{self.trained_on_file} is damaged ({error}). Restore it from a copy.") from None
+        is_its_own = (
+            self.config_file.is_file() and self.identity()["fingerprints"]["training_data"] == split.fingerprint
+        )
+        rows = self.rows(len(split)) if is_its_own else None
+        return split.checksums[rows[0]] if rows else np.zeros(0, np.uint64)
 
     def class_names(self) -> list[str]:
         names = read_json(self.classes_file)

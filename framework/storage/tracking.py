@@ -10,6 +10,7 @@ from typing import Any
 
 from ..base.console import log
 from ..base.files import atomic
+from ..base.secrets import without_secrets
 from ..contracts import TrackedRun, Tracker
 from .run_folder import RunFolder
 
@@ -54,14 +55,16 @@ def _serve(name: str, tracker: Tracker, calls: queue.SimpleQueue[tuple[str, Any]
             getattr(tracker, method)(argument)
         except Exception as error:  # A client may fail in any way.
             if not has_failed:
-                log.warning("The tracker %s failed in %s, and the run goes on: %r", name, method, error)
+                log.warning(
+                    "The tracker %s failed in %s, and the run goes on: %s", name, method, without_secrets(repr(error))
+                )
             if method == "start":
                 return
             has_failed = True
 
 
 def _id_of(folder: RunFolder) -> str:
-    file = folder.path / "tracking_id"
+    file = folder.tracking_file
     if not file.is_file():
         with atomic(file) as partial:
             partial.write_text(uuid.uuid4().hex, encoding="utf-8")

@@ -1,7 +1,9 @@
+import tensorflow as tf
+
 from framework import Augmentation, register
 
 
 @register("augmentation")
 def none() -> Augmentation:
     """The images as evaluation sees them."""
-    return Augmentation(lambda images, _: images)
+    return Augmentation(lambda images, _: tf.cast(images, tf.float32))

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from framework import InputError
+from framework import InputError, list_images
 
-from ._image_files import list_images
 from ._label_files import Examples, ImageNames, read_rows
 
 

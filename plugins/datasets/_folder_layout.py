@@ -5,13 +5,12 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from framework import InputError, log
+from framework import InputError, Listing, list_images, log, visible_entries
 
 from ._cub import is_cub, read_cub
-from ._image_files import Listing, list_images, visible_entries
-from ._label_files import Columns, Examples, ImageNames, read_label_file
+from ._label_files import Columns, Examples, ImageNames, UnknownSplitError, read_label_file
 from ._parquet_advice import refuse_parquet
-from ._roles import SPLIT_NAMES, TRAINING_NAMES, VALIDATION_NAMES, UnlabelledError
+from ._roles import SPLIT_NAMES, TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, UnlabelledError
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 WHOLE_FOLDER = "."
@@ -60,19 +59,12 @@ class Layout:
             if name == WHOLE_FOLDER and not stated:
                 self._check_holds_classes(listing)
             examples = _by_subfolder(listing)
-            for folder in listing.empty_subfolders:
-                if visible_entries(folder):  # Such as a folder of documents.
-                    log.warning("%s holds no image, so it is not a class.", folder)
-                else:
-                    self.objections.append(
-                        f"{folder} holds no image, so a class is missing and the later ones would be renumbered. A "
-                        "copy may have been cut off. Fill the folder, or remove it."
-                    )
+            self._object_to_empty_folders(listing)
             for beside in self._tables_to_compare(name, listing.folder):
-                self._check_table_agrees(beside, listing, examples)
+                examples = examples._replace(splits=self._splits_in(beside, listing, examples) or examples.splits)
             if name == WHOLE_FOLDER:
                 self.found = set()
-            return examples
+            return self._training_rows(examples, listing)
         if not (table := table or self._table(name, listing.folder)):
             raise InputError(self._why_no_labels(listing, "train"))
         self.found |= with_table
@@ -84,10 +76,22 @@ class Layout:
                 f"no two rows of {table} have the same label; they begin {examples.classes[:3]}. Set "
                 "dataset.label_column to the column of the classes."
             )
-        return examples
+        return self._training_rows(examples, listing)
+
+    def _training_rows(self, examples: Examples, listing: Listing) -> Examples:
+        """Rows that a column gives to other splits become those splits."""
+        for name in sorted(set(examples.splits) - set(TRAINING_NAMES)):
+            if listing.folder != self._root and name in self.found:
+                raise InputError(
+                    f"the labels of {listing.folder} give images to the split '{name}', which {self._root} has too. "
+                    "Rename one of the two."
+                )
+            self._listed[name] = examples.of_splits([name])
+            self.found.add(name)
+        return examples.of_splits(TRAINING_NAMES) if examples.splits else examples
 
     def evaluation(self, name: str, table: Path | None, role: str, classes: Collection[str]) -> Examples:
-        if name in self._listed and not table:
+        if name in self._listed and table in (None, self._listed[name].source):
             return self._listed[name]
         listing = self._listing(name, table)
         has_classes = listing.folder != self._root and any(folder in classes for folder in listing.by_subfolder)
@@ -98,15 +102,26 @@ class Layout:
             raise UnlabelledError(f"{listing.folder} is empty: it has no image. Fill it, or remove it.")
         if table:
             examples = self._by_table(table, listing)
+            if len(set(examples.splits)) > 1:
+                examples = examples.of_splits(VALIDATION_NAMES if name.lower() in VALIDATION_NAMES else TEST_NAMES)
             self._check_holds_labels(examples, role, stated)
             return examples
         if not has_classes and len(listing.by_subfolder) <= 1:
             raise UnlabelledError(self._why_no_labels(listing, role))
         if listing.loose:
             raise InputError(self._why_no_labels(listing, role))
-        for folder in listing.empty_subfolders:
-            log.warning("%s holds no image, so that class is not evaluated.", folder)
+        self._object_to_empty_folders(listing)
         return _by_subfolder(listing)
+
+    def _object_to_empty_folders(self, listing: Listing) -> None:
+        for folder in listing.empty_subfolders:
+            if visible_entries(folder):  # Such as a folder of documents.
+                log.info("%s holds no image, so it is not a class.", folder)
+            else:
+                self.objections.append(
+                    f"{folder} holds no image, so a class is missing. A copy may have been cut off. Fill the folder, "
+                    "or remove it."
+                )
 
     def validation_name(self) -> str:
         return next((name for name in VALIDATION_NAMES if name in self.found), "validation")
@@ -183,11 +198,16 @@ class Layout:
         others = (self._folders[name] for name in self.found if self._folders[name] != listing.folder)
         return any((folder / name).is_dir() for folder in others for name in listing.by_subfolder)
 
-    def _check_table_agrees(self, table: Path, listing: Listing, examples: Examples) -> None:
-        """Subfolders beside a file of labels may be parts of an archive, or patients, and not classes."""
+    def _splits_in(self, table: Path, listing: Listing, examples: Examples) -> list[str]:
+        """Each example's split, if a file beside the subfolders has a column of them.
+
+        The file must agree with the subfolders, which may be parts of an archive, or patients, and not classes.
+        """
         remedy = f"Set dataset.train_labels={table} to use it, or dataset.find_label_files=false to use the subfolders."
         try:
             stated = read_label_file(table, ImageNames(listing, self._root), self._columns)
+        except UnknownSplitError:
+            raise
         except InputError as error:
             if isinstance(error, UnlabelledError) and not self._evaluation_repeats(listing):
                 raise InputError(
@@ -197,16 +217,19 @@ class Layout:
             log.warning(
                 "The classes are the subfolders of %s. The file beside them is not used: %s", listing.folder, error
             )
-            return
+            return []
+        split_of = dict(zip(stated.files, stated.splits, strict=False))
+        splits = [split_of.get(file, "train") for file in examples.files] if split_of else []
         folder_of = dict(zip(examples.files, examples.classes, strict=True))
         pairs = {(folder_of[file], label) for file, label in zip(stated.files, stated.classes, strict=True)}
         agrees = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
         if agrees or stated.all_differ:
-            return
+            return splits
         conflict = f"{table} groups the images otherwise than the subfolders of {listing.folder} do. {remedy}"
         if self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing)):
             raise InputError(conflict)
         log.warning("The classes are the subfolders, though the column '%s' of %s", stated.heading, conflict)
+        return splits
 
     def _why_no_labels(self, listing: Listing, role: str) -> str:
         folder = listing.folder

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from framework import InputError, log, progress
+from framework import IMAGE_NAME, InputError, Listing, composed, log, progress
 
 from ._class_names import MISSING
-from ._image_files import IMAGE_NAME, Listing, composed
-from ._roles import UnlabelledError
+from ._roles import SPLIT_NAMES, UnlabelledError
 
 MAX_TABLE_BYTES = 1 << 30
 DELIMITERS = ",;\t| "
@@ -20,6 +19,19 @@ DELIMITERS = ",;\t| "
 HEAD_ROWS = 100
 FILE_HEADINGS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "id")
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "predictionstring")
+SPLIT_HEADINGS = ("split", "subset", "partition")
+# Columns of truth values, with the splits that true and false stand for.
+SPLIT_FLAGS = {
+    "isvalid": ("valid", "train"),
+    "isval": ("val", "train"),
+    "istest": ("test", "train"),
+    "istrain": ("train", "test"),
+    "istraining": ("train", "test"),
+}
+
+
+class UnknownSplitError(InputError):
+    """A column of splits has a value that names none."""
 
 
 class Examples(NamedTuple):
@@ -30,6 +42,15 @@ class Examples(NamedTuple):
     classes: list[str]
     # Of the label column, in lower case and without punctuation, if a file with a header gave the classes.
     heading: str = ""
+    # Each example's split, if a column states it.
+    splits: Sequence[str] = ()
+
+    def of_splits(self, names: Sequence[str]) -> "Examples":
+        rows = [row for row, name in enumerate(self.splits) if name in names]
+        if not rows:
+            raise InputError(f"no row of {self.source} is of the split '{names[0]}'. Correct its column of splits.")
+        files, classes = ([each[row] for row in rows] for each in (self.files, self.classes))
+        return Examples(self.source, files, classes, self.heading)
 
     @property
     def has_unusual_heading(self) -> bool:
@@ -98,11 +119,13 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     delimiter, head = _delimiter_and_head(table, images)
     header, first = _header_and_first_example(head, images, columns)
     headings = header.cells if header else []
-    file_column, label_column = _choose_columns(table, headings, first, images, columns)
+    split_column = _split_column(headings, first, columns)
+    file_column, label_column = _choose_columns(table, headings, first, images, columns, split_column)
     heading = _plain(header.cell(label_column)) if header else ""
     has_boxes = heading == "predictionstring"
     width, start = len(headings or first.cells), header.line + 1 if header else first.line
     classes: dict[str, str] = {}
+    splits: list[str] = []
     unlabelled: Row | None = None
     with progress(f"reading {table.name}", None, "rows") as advance:
         for row in read_rows(table, delimiter, strict=True):
@@ -115,9 +138,11 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             file = images.find(row.cell(file_column), place)
             if file in classes:
                 raise InputError(f"{place} names {file} a second time. Give each image one row and one label.")
+            split = [] if split_column is None else [_split_of(row, split_column, headings, place)]
             if label in MISSING:
                 unlabelled = unlabelled or row
             else:
+                splits += split
                 classes[file] = sys.intern(label.split()[0] if has_boxes else label)
     if not classes:
         raise UnlabelledError(
@@ -130,7 +155,7 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
         )
     chosen = (repr(header.cell(column)) if header else column + 1 for column in (file_column, label_column))
     log.info("%s: files are in column %s, and labels in column %s.", table, *chosen)
-    return Examples(table, list(classes), list(classes.values()), heading)
+    return Examples(table, list(classes), list(classes.values()), heading, splits)
 
 
 def read_rows(table: Path, delimiter: str, strict: bool = False) -> Iterator[Row]:
@@ -180,8 +205,31 @@ def _header_and_first_example(head: list[Row], images: ImageNames, columns: Colu
     return headers[-1] if headers else None, first
 
 
+def _split_column(headings: list[str], first: Row, columns: Columns) -> int | None:
+    """One with a heading that says so, or else one that begins with a split's name and is not that of the labels."""
+    plain = [_plain(heading) for heading in headings] or [""] * len(first.cells)
+    free = [
+        at for at, name in enumerate(plain) if columns.label != str(at + 1) and name != (_plain(columns.label) or None)
+    ]
+    headed = [at for at in free if plain[at] in (*SPLIT_HEADINGS, *SPLIT_FLAGS)]
+    named = [at for at in free if first.cell(at).lower() in SPLIT_NAMES and plain[at] not in LABEL_HEADINGS]
+    return next(iter(headed or (named if first.filled > 2 else [])), None)
+
+
+def _split_of(row: Row, column: int, headings: list[str], place: str) -> str:
+    value, flagged = row.cell(column).lower(), SPLIT_FLAGS.get(_plain(headings[column]) if headings else "")
+    if flagged and value in ("true", "1", "false", "0"):
+        return flagged[value in ("false", "0")]
+    if value not in SPLIT_NAMES:
+        raise UnknownSplitError(
+            f"{place} has the split '{row.cell(column)}' in column {column + 1}. Write train, val or test there, or "
+            "remove the column."
+        )
+    return sys.intern(value)
+
+
 def _choose_columns(
-    table: Path, headings: list[str], first: Row, images: ImageNames, columns: Columns
+    table: Path, headings: list[str], first: Row, images: ImageNames, columns: Columns, split_column: int | None
 ) -> tuple[int, int]:
     plain, shown = [_plain(heading) for heading in headings], headings or first.cells
     # A column without a heading is a spreadsheet's margin, or the row numbers that pandas writes.
@@ -206,7 +254,7 @@ def _choose_columns(
     if len(files) > 1:
         files = files[:1] if not headings and len(used) == 2 else headed(FILE_HEADINGS, files)
     file = the_one("file_column", columns.file, files, InputError)
-    others = [column for column in used if column != file]
+    others = [column for column in used if column not in (file, split_column)]
     labels = labelled or (others if len(others) == 1 else [])
     return file, the_one("label_column", columns.label, labels, UnlabelledError)
 

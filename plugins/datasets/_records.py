@@ -13,8 +13,6 @@ from ._roles import UnlabelledError, choose_evaluation
 from ._shards import Shards
 from ._stored_images import Checks, StoredImages, cached_index, stored_dataset
 
-# ImageNet's papers report on its validation split.
-REPORTED_FIRST = ("validation", "val", "valid", "eval")
 USUAL_KEYS = {"image_key": ("image/encoded", "image"), "label_key": ("image/class/label", "label")}
 
 
@@ -29,6 +27,7 @@ def load_records(
     test_split: str = "",
     bit_depth: int | None = None,
     read_validation: bool = True,
+    drop_copies: bool = False,
 ) -> Dataset:
     shards = Shards(root)
     training = shards.training()
@@ -62,15 +61,13 @@ def load_records(
         _check_labels(split, first_label, classes)
         return split
 
-    evaluation = choose_evaluation(
-        root, shards.found, load, REPORTED_FIRST, test_split, read_validation=read_validation
-    )
+    evaluation = choose_evaluation(root, shards.found, load, test_split, read_validation=read_validation)
     log.info(
         "%s: %d training and %d evaluation records with '%s' and '%s'; %d classes, labelled from %d.",
         *(root, len(train), len(evaluation.test), *keys, classes, first_label),
     )
     names = names if len(names) == classes else [str(label) for label in range(classes)]
-    return stored_dataset(train, evaluation, names, image_size, bit_depth)
+    return stored_dataset(train, evaluation, names, image_size, bit_depth, drop_copies)
 
 
 def _check_labels(split: StoredImages, first_label: int, classes: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Generic, TypeVar
 
-from framework import Incidental, InputError, NoSplit, log
+from framework import Incidental, InputError, NoSplit, Split, log
 
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "dev")
@@ -13,7 +13,7 @@ SPLIT_NAMES = TRAINING_NAMES + VALIDATION_NAMES + TEST_NAMES
 
 # The validation split's fingerprint covers this option.
 ReadValidation = Annotated[bool, Incidental()]
-S = TypeVar("S")
+S = TypeVar("S", bound=Split)
 
 
 class UnlabelledError(InputError):
@@ -31,15 +31,14 @@ def choose_evaluation(
     source: object,
     found: Collection[str],
     load: Callable[[str], S],
-    reported_first: Sequence[str] = (),
     test_split: str = "",
     validation_split: str = "",
     read_validation: bool = True,
 ) -> Evaluation[S]:
     """Loads the evaluation splits among the names `found`, and logs what each serves for.
 
-    Unless `test_split` names it, the reported split is the first with labels of `reported_first`, the test names and
-    the validation names.
+    Unless `test_split` names it, the reported split is the first with labels of the test names and then the
+    validation names.
     """
     # A stated folder such as val/val speaks for the split val.
     unread = set(found) - {name.lower().partition("/")[0] for name in (test_split, validation_split)}
@@ -54,10 +53,10 @@ def choose_evaluation(
                 return name, load(name)
             except UnlabelledError as error:
                 reasons.append(str(error))
-                log.warning("The split '%s' is not used, since %s", name, error)
+                log.info("The split '%s' is not used, since %s", name, error)
         return "", None
 
-    reported, test = first_labelled(test_split, (*reported_first, *TEST_NAMES, *VALIDATION_NAMES))
+    reported, test = first_labelled(test_split, (*TEST_NAMES, *VALIDATION_NAMES))
     if test is None:
         reported, test = first_labelled(validation_split, ())
     if test is None:
@@ -69,15 +68,16 @@ def choose_evaluation(
         and (validation_split or reported.lower() not in VALIDATION_NAMES)
     ):
         try:
-            chooser, validation = first_labelled(validation_split, VALIDATION_NAMES)
+            chooser, validation = first_labelled(validation_split, (*VALIDATION_NAMES, "eval", "evaluation"))
         except InputError as error:
             remedy = "To go without the validation split, set dataset.read_validation=false."
             return Evaluation(test, None, (f"{error} {remedy}",))
-    if chooser or unread & set(VALIDATION_NAMES + TEST_NAMES) or reported.lower() != "test":
-        log.info(
-            "%s: accuracy is reported on '%s', and without a holdout the best epoch is chosen on '%s'.",
-            *(source, reported, chooser or reported),
-        )
+    test.name = reported
+    if validation:
+        validation.name = chooser
+        log.info("%s: '%s' is reported, and without a holdout '%s' chooses the best epoch.", source, reported, chooser)
+    elif reported.lower() != "test":
+        log.info("%s: '%s' is reported.", source, reported)
     for name in filter(unread.__contains__, VALIDATION_NAMES + TEST_NAMES):
         log.info("The split '%s' is not read. To report on it, set dataset.test_split=%s.", name, name)
     return Evaluation(test, validation)

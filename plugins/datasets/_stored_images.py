@@ -2,14 +2,14 @@
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from framework import Dataset, InputError, Split, cached, digest, file_digest, inspect_image, log
+from framework import Dataset, Incidental, InputError, Split, cached, digest, file_digest, inspect_image, log
 
 from ._roles import Evaluation
 
@@ -37,9 +37,11 @@ INDEX_VERSION = 3
 USUAL_BIT_DEPTHS = (8, 10, 12)
 # An image with no level above this one, of 255, looks black.
 BLANK_LEVEL = 15
-# The first release neither turned images nor laid them on a ground. A split in which more than this share needs that
-# was misread, so its runs and banks must not pass for today's. A few strays do not cost a dataset its runs.
+# A few images that are turned, clipped or copied change no score. Above this share they count.
 MAX_STRAY_SHARE = 0.01
+
+# The splits' fingerprints cover this option.
+DropCopies = Annotated[bool, Incidental()]
 
 
 class Checks(NamedTuple):
@@ -64,20 +66,32 @@ class StoredImages(Split):
         if bit_depth < 16 and self._entries["deep"].any():
             self.bit_depth, self.as_stored = bit_depth, self._entries["as_stored"] & ~self._entries["deep"]
 
-    def report_oddities(self, title: str) -> None:
+    def objections(self, title: str) -> Iterator[str]:
+        """Counts the images that are not seen as they are stored, and objects if many would lose their contents."""
         entries = self._entries
         levels = np.where(entries["deep"], entries["peak"] >> (self.bit_depth - 8), entries["peak"])
-        advice = "If they have 16 bits, set dataset.bit_depth to the bits in use."
-        earlier = "Runs and banks of the first release saw them as stored."
-        for found, what in (
-            (entries["rotated"], f"are turned upright as their EXIF says. {earlier}"),
-            (entries["backed"], f"are drawn in alpha, and are laid on white or black. {earlier}"),
-            ((levels >= 0) & (levels <= BLANK_LEVEL), f"are blank or nearly black. {advice}"),
-            (levels > 255, f"pass {self.bit_depth} bits, and are clipped. Raise dataset.bit_depth."),
+        is_blank = (levels >= 0) & (levels <= BLANK_LEVEL)
+        for found, what, limit in (
+            (entries["rotated"], "are turned upright as their EXIF says", 1.0),
+            (entries["backed"], "are drawn in alpha, and are laid on white or black", 1.0),
+            (is_blank, "are blank or nearly black", 0.5 if (is_blank & entries["deep"]).mean() > 0.5 else 1.0),
+            (levels > 255, f"pass {self.bit_depth} bits, and are clipped", MAX_STRAY_SHARE),
         ):
             if found.any():
                 first = self.describe(int(found.argmax())).rstrip(",")
-                log.warning("%d of the %d %s images %s The first is %s.", found.sum(), len(self), title, what, first)
+                log.info(
+                    "%s", count := f"{found.sum()} of the {len(self)} {title} images {what}. The first is {first}."
+                )
+                if found.mean() > limit:
+                    yield f"{count} Set dataset.bit_depth to the bits in use."
+
+    def keep(self, rows: np.ndarray) -> None:
+        self._entries, self.labels = self._entries[rows], self.labels[rows]
+        self.as_stored = self._entries["as_stored"]
+
+    @property
+    def checksums(self) -> np.ndarray:
+        return self._entries["crc"].astype(np.uint64) << 32 | self._entries["length"]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,20 +131,37 @@ def stored_dataset(
     class_names: Sequence[str],
     image_size: int,
     bit_depth: int | None,
+    drop_copies: bool,
 ) -> Dataset:
     """All splits take the bit depth that the training images need, so that a dark image stays dark."""
     if bit_depth is None:
         bit_depth = next((bits for bits in USUAL_BIT_DEPTHS if 0 < train.deep_peak < 1 << bits), 16)
         if bit_depth < 16:
             log.info("The 16-bit images reach %d, so they are read as %d bits.", train.deep_peak, bit_depth)
-    for title, split in (("training", train), ("evaluation", evaluation.test), ("validation", evaluation.validation)):
+    objections = list(evaluation.objections)
+    for title, split in (("training", train), ("test", evaluation.test), ("validation", evaluation.validation)):
         if isinstance(split, StoredImages):
+            objections += [] if split is train else _without_copies(split, train, drop_copies)
             split.use_bit_depth(bit_depth)
-            split.report_oddities(title)
+            objections += split.objections(title)
     shape, statistics = (image_size, image_size, 3), (IMAGENET_MEAN, IMAGENET_DEVIATION)
     return Dataset(
-        train, evaluation.test, tuple(class_names), shape, *statistics, evaluation.validation, evaluation.objections
+        train, evaluation.test, tuple(class_names), shape, *statistics, evaluation.validation, (*objections,)
     )
+
+
+def _without_copies(split: StoredImages, train: StoredImages, drop: bool) -> Iterator[str]:
+    """Drops the copies of training images, or else objects to more than a few."""
+    copies = np.isin(split.checksums, train.checksums)
+    count = f"{copies.sum()} of the {len(split)} images of '{split.name}' are copies of training images"
+    if copies.all():
+        yield f"{count}, so nothing is left to score. Give other images, or remove the split and set a holdout."
+    elif drop:
+        log.info("%s, and are left out.", count)
+        split.keep(~copies)
+    elif copies.mean() > MAX_STRAY_SHARE:
+        first = split.describe(int(copies.argmax())).rstrip(",")
+        yield f"{count}, such as {first}. Remove them, or set dataset.drop_copies=true."
 
 
 def describe_place(file: str, record: int) -> str:

@@ -1,20 +1,16 @@
 import dataclasses
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 
-from framework import Dataset, Incidental, InputError, Location, log, progress, register
+from framework import Dataset, Incidental, InputError, Location, log, progress, read_image_file, register
 
 from ._class_names import class_numbers, number_classes, refuse_respelled
 from ._folder_layout import Layout
-from ._image_files import read_file
 from ._label_files import Columns, Examples
 from ._roles import VALIDATION_NAMES, ReadValidation, choose_evaluation
 from ._sizes import BitDepth, ImageSize
-from ._stored_images import ENTRY, Checks, StoredImages, cached_index, examined, stored_dataset
-
-MAX_FILE_BYTES = 1 << 30
+from ._stored_images import ENTRY, Checks, DropCopies, StoredImages, cached_index, examined, stored_dataset
 
 
 @register("dataset")
@@ -34,11 +30,13 @@ def image_folder(
     find_label_files: Annotated[bool, Incidental()] = True,
     bit_depth: BitDepth | None = None,
     read_validation: ReadValidation = True,
+    drop_copies: DropCopies = False,
 ) -> Dataset:
     """Image files, labelled by their folders, as in train/CLASS/, or by a file, as in train.csv.
 
     Classes come from the training split, in natural order: 9 before 10. The options `*_split` name a split's folder
-    within `data_dir`, and `*_labels` its file of labels.
+    within `data_dir`, and `*_labels` its file of labels. `drop_copies` leaves out the evaluation images that are
+    copies of training images.
     """
     layout = Layout(data_dir, Columns(file_column, label_column), find_label_files)
     training = layout.training(train_split, train_labels)
@@ -59,17 +57,14 @@ def image_folder(
             )
         return _index(examples, numbers, Checks(skip_bad_images, training=False))
 
-    # Where there is a val/, as in ImageNet, it is the split that papers report.
-    evaluation = choose_evaluation(
-        data_dir, layout.found, load, ("val", "validation"), test_split, validation_split, read_validation
-    )
+    evaluation = choose_evaluation(data_dir, layout.found, load, test_split, validation_split, read_validation)
     train = _index(training, numbers, Checks(skip_bad_images, training=True))
     log.info(
         "%s: %d training and %d evaluation images in %d classes, with the training labels from %s.",
         *(data_dir, len(train), len(evaluation.test), len(numbers), training.source),
     )
     evaluation = dataclasses.replace(evaluation, objections=(*layout.objections, *evaluation.objections))
-    return stored_dataset(train, evaluation, list(numbers), image_size, bit_depth)
+    return stored_dataset(train, evaluation, list(numbers), image_size, bit_depth, drop_copies)
 
 
 def _index(examples: Examples, numbers: dict[str, int], checks: Checks) -> StoredImages:
@@ -80,9 +75,7 @@ def _index(examples: Examples, numbers: dict[str, int], checks: Checks) -> Store
         entries = np.empty(len(files), ENTRY)
         with progress("indexing", len(files), "images") as advance:
             for number, (file, label) in enumerate(zip(files, labels, strict=True)):
-                if (size := Path(file).stat().st_size) > MAX_FILE_BYTES:
-                    raise InputError(f"{file} is above the limit of 1 GiB for an image. Remove it.")
-                entries[number] = (number, -1, 0, label, *examined(read_file(file, size), file, -1, checks))
+                entries[number] = (number, -1, 0, label, *examined(read_image_file(file), file, -1, checks))
                 advance(1)
         return entries
 

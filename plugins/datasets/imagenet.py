@@ -5,6 +5,7 @@ from framework import Dataset, Location, register
 from ._records import load_records
 from ._roles import ReadValidation
 from ._sizes import BitDepth, Classes, ImageSize
+from ._stored_images import DropCopies
 
 
 @register("dataset")
@@ -20,6 +21,7 @@ def imagenet(
     test_split: str = "",
     bit_depth: BitDepth | None = None,
     read_validation: ReadValidation = True,
+    drop_copies: DropCopies = False,
 ) -> Dataset:
     """TFRecord shards of ImageNet, or of any image set in one of its layouts.
 
@@ -36,4 +38,5 @@ def imagenet(
         test_split,
         bit_depth,
         read_validation,
+        drop_copies,
     )

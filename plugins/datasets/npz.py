@@ -63,7 +63,7 @@ def npz(
     if classes and names and classes != len(names):
         raise InputError(f"dataset.classes is {classes}, but the labels in {path} state {len(names)}. Leave it out.")
     evaluation = choose_evaluation(
-        path, found, lambda name: split(name, *arrays(name.lower())), (), test_split, read_validation=read_validation
+        path, found, lambda name: split(name, *arrays(name.lower())), test_split, read_validation=read_validation
     )
     others = [split for split in (evaluation.test, evaluation.validation) if isinstance(split, ArraySplit)]
     _check_scales(train, others, stated=bool(pixel_range))

@@ -1,39 +1,58 @@
-"""What the losses share that compare how the student and the teacher relate the examples of a micro-batch."""
+"""What the losses share that compare how the student and the teacher relate the examples of a group."""
 
 from collections.abc import Callable, Mapping
+from typing import Annotated, NamedTuple
 
 import tensorflow as tf
 
-from framework import Loss, LossInputs, label_loss, log
+from framework import InputError, Loss, LossInputs, Plan, Range, label_loss
 
-# From the student's and a teacher's vectors [views, examples, size] to named values [views, examples].
+# A smaller batch is one group, and with 0 each micro-batch is.
+GroupSize = Annotated[int, Range(at_least=0)]
+# From the student's and a teacher's vectors [groups, examples, size] to named values [groups, examples].
 Comparison = Callable[[tf.Tensor, tf.Tensor], Mapping[str, tf.Tensor]]
 
 
-def relation_loss(compare: Comparison, feature: str, theirs: str, ce_weight: float, **weights: float) -> Loss:
-    """Each view is compared apart, and the terms are averaged over the views and the teachers."""
+class Grouping(NamedTuple):
+    """Consecutive examples form a group, and each view is a group apart."""
 
-    def vectors(maps: tf.Tensor) -> tf.Tensor:
-        return tf.transpose(tf.reshape(maps, [*maps.shape[:2], -1]), [1, 0, 2])
+    plan: Plan
+    size: int
+
+    def split(self, values: tf.Tensor) -> tf.Tensor:
+        """From a micro-batch's [examples, views, ...] to [groups, examples, size]."""
+        count, batch = values.shape[0], self.plan.batch_size
+        size = min(self.size, batch) or count
+        if count % size:
+            remedy = f"--config.micro_batch_size={size}" + f" --config.batch_size={batch // size * size}" * bool(
+                batch % size
+            )
+            raise InputError(
+                f"it relates groups of {size} examples, and a micro-batch of {count} cannot hold whole groups. Pass "
+                f"{remedy}, or depart from that size with --config.loss.group_size={count}."
+            )
+        by_view = tf.transpose(tf.reshape(values, [count, self.plan.views, -1]), [1, 0, 2])
+        return tf.reshape(by_view, [-1, size, by_view.shape[-1]])
+
+    def by_example(self, values: tf.Tensor) -> tf.Tensor:
+        """From [groups, examples] to each example's mean over its views."""
+        return tf.reduce_mean(tf.reshape(values, [self.plan.views, -1]), 0)
+
+
+def relation_loss(
+    compare: Comparison, grouping: Grouping, features: tuple[str, str], ce: tuple[float, float], **weights: float
+) -> Loss:
+    """`features` are the student's and the teachers', and `ce` has the cross-entropy's weight and smoothing."""
+    own, theirs, (ce_weight, smoothing) = features[0], features[1] or features[0], ce
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
-        warn_if_few(batch)
-        each = [compare(vectors(batch.features[feature]), vectors(maps)) for maps in batch.teacher.features[theirs]]
-        means = {name: tf.reduce_mean([values[name] for values in each], [0, 1]) for name in weights}
-        ce = label_loss(batch)
+        vectors = grouping.split(batch.features[own])
+        each = [compare(vectors, grouping.split(maps)) for maps in batch.teacher.features[theirs]]
+        means = {name: grouping.by_example(tf.reduce_mean([values[name] for values in each], 0)) for name in weights}
+        ce = label_loss(batch, smoothing)
         return {"loss": ce_weight * ce + sum(weights[name] * means[name] for name in weights), "ce": ce, **means}
 
-    return Loss(terms, student_features=[feature], teacher_features=[theirs])
-
-
-def warn_if_few(batch: LossInputs) -> None:
-    """Said once, when the engine tries the loss before training."""
-    if tf.executing_eagerly() and len(batch.labels) < 64:
-        log.warning(
-            "The loss relates the %d examples of a micro-batch, and its published weights are for 64. "
-            "To match them, set micro_batch_size=64.",
-            len(batch.labels),
-        )
+    return Loss(terms, student_features=[own], teacher_features=[theirs])
 
 
 def unit(vectors: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,7 @@ from typing import Literal
 import tensorflow as tf
 
 from framework import (
+    Fraction,
     InputError,
     Loss,
     LossInputs,
@@ -25,7 +26,8 @@ def attention_transfer(
     teacher_features: tuple[str, ...] = (),
     ce_weight: NonNegative = 1.0,
     attention_weight: NonNegative = 1000.0,
-    align: Literal["resize", "pool"] = "resize",
+    align: Literal["pool", "resize"] = "pool",
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Matches where the student and the teacher look, at several layers.
 
@@ -35,8 +37,8 @@ def attention_transfer(
         loss = ce_weight * CE + attention_weight * sum_layers mean_positions (Q_student - Q_teacher)^2
 
     `teacher_features` defaults to the same layer names. With several teachers the term is averaged over them.
-    Where sizes differ, `resize` resizes the teacher's attention, and `pool` averages the larger feature down first, as
-    mdistiller does.
+    Where sizes differ, `pool` averages the larger feature down first, as mdistiller does, and `resize` resizes the
+    teacher's attention.
     """
     theirs = teacher_features or features
     if not features or len(theirs) != len(features):
@@ -56,7 +58,7 @@ def attention_transfer(
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
         pairs = zip(features, theirs, strict=True)
         each = [mismatch(batch.features[own], maps) for own, other in pairs for maps in batch.teacher.features[other]]
-        ce, attention = label_loss(batch), tf.add_n(each) / teacher.count
+        ce, attention = label_loss(batch, label_smoothing), tf.add_n(each) / teacher.count
         return {"loss": ce_weight * ce + attention_weight * attention, "ce": ce, "attention": attention}
 
     return Loss(terms, student_features=features, teacher_features=theirs)

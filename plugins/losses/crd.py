@@ -41,6 +41,7 @@ def crd(
     negatives: Count = 16384,
     temperature: Positive = 0.07,
     momentum: Fraction = 0.5,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Contrastive representation distillation, against a memory of every training example's two embeddings.
 
@@ -95,7 +96,7 @@ def crd(
         # The authors add 1e-7 to each denominator.
         positive, negative = tf.math.log1p((noise + 1e-7) / p[..., 0]), tf.math.log1p((p[..., 1:] + 1e-7) / noise)
         contrast = tf.reduce_mean(tf.reduce_sum(positive + tf.reduce_sum(negative, -1), 0), 1)
-        ce = label_loss(batch)
+        ce = label_loss(batch, label_smoothing)
         return {"loss": ce_weight * ce + crd_weight * contrast, "ce": ce, "crd": contrast}
 
     return Loss(

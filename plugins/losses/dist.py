@@ -1,26 +1,41 @@
 import tensorflow as tf
 
-from framework import Loss, LossInputs, NonNegative, Positive, Teacher, ensemble_logits, label_loss, register
+from framework import (
+    Fraction,
+    Loss,
+    LossInputs,
+    NonNegative,
+    Plan,
+    Positive,
+    Teacher,
+    ensemble_logits,
+    label_loss,
+    register,
+)
 
-from ._relations import warn_if_few
+from ._relations import Grouping, GroupSize
 
 
 @register("loss")
 def dist(
+    plan: Plan,
     teacher: Teacher,
     *,
     temperature: Positive = 4.0,
     ce_weight: NonNegative = 1.0,
     inter_weight: NonNegative = 2.0,
     intra_weight: NonNegative = 2.0,
+    group_size: GroupSize = 64,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
-    """Makes the student's probabilities correlate with the teacher's, by example and, in a micro-batch, by class.
+    """Makes the student's probabilities correlate with the teacher's, by example and, in a group, by class.
 
     Huang et al., DIST, arXiv:2205.10536. With p = softmax(logits / T), inter is 1 minus the mean Pearson correlation
     of an example's p over the classes, and intra is the same of a class's p over the examples:
 
         loss = ce_weight * CE + T^2 * (inter_weight * inter + intra_weight * intra)
     """
+    grouping = Grouping(plan, group_size)
 
     def uncorrelated(a: tf.Tensor, b: tf.Tensor, axis: int) -> tf.Tensor:
         a, b = (values - tf.reduce_mean(values, axis, keepdims=True) for values in (a, b))
@@ -28,10 +43,9 @@ def dist(
         return 1 - tf.reduce_sum(a * b, axis) / (a_length * b_length + 1e-8)
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
-        warn_if_few(batch)
-        own, other = (tf.nn.softmax(logits / temperature) for logits in (batch.logits, ensemble_logits(batch)))
-        inter, intra = tf.reduce_mean(uncorrelated(own, other, 2), 1), tf.reduce_mean(uncorrelated(own, other, 0))
-        ce, relations = label_loss(batch), inter_weight * inter + intra_weight * intra
+        own, other = (tf.nn.softmax(grouping.split(z) / temperature) for z in (batch.logits, ensemble_logits(batch)))
+        inter, intra = grouping.by_example(uncorrelated(own, other, 2)), tf.reduce_mean(uncorrelated(own, other, 1))
+        ce, relations = label_loss(batch, label_smoothing), inter_weight * inter + intra_weight * intra
         return {"loss": ce_weight * ce + temperature**2 * relations, "ce": ce, "inter": inter, "intra": intra}
 
     return Loss(terms)

@@ -1,6 +1,7 @@
 import tensorflow as tf
 
 from framework import (
+    Fraction,
     Loss,
     LossInputs,
     NonNegative,
@@ -27,6 +28,7 @@ def dkd(
     alpha: NonNegative = 1.0,
     beta: NonNegative = 8.0,
     warmup_epochs: NonNegative = 20.0,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Decoupled distillation: the target class and the other classes weigh separately.
 
@@ -54,7 +56,7 @@ def dkd(
             tckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_b, student_b), 1)
             nckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_q, student_q), 1)
         ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0
-        ce = label_loss(batch)
+        ce = label_loss(batch, label_smoothing)
         return {"loss": ce_weight * ce + ramp * (alpha * tckd + beta * nckd), "ce": ce, "tckd": tckd, "nckd": nckd}
 
     return Loss(terms)

@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from framework import (
+    Fraction,
     InputError,
     Loss,
     LossInputs,
@@ -31,16 +32,18 @@ def fitnet(
     teacher_feature: str = "",
     ce_weight: NonNegative = 1.0,
     hint_weight: NonNegative = 100.0,
-    adapter: Literal["linear", "mdistiller"] = "linear",
+    adapter: Literal["mdistiller", "linear"] = "mdistiller",
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Regresses one of the teacher's features from one of the student's, through a trained adapter.
 
-    Romero et al., arXiv:1412.6550, here in one stage and with a 1x1 convolution (W, b) as the adapter:
+    Romero et al., arXiv:1412.6550, in one stage as in mdistiller:
 
-        loss = ce_weight * CE + hint_weight * mean (F_student W + b - F_teacher)^2
+        loss = ce_weight * CE + hint_weight * mean (adapter(F_student) - F_teacher)^2
 
     `teacher_feature` defaults to the same layer name. Each teacher has its own adapter, and the term is their mean.
-    The adapter of `mdistiller` adds batch norm and a ReLU, and changes the size by its convolution, not by resizing.
+    The adapter is a convolution that changes the size, with batch norm and a ReLU. The `linear` one is a 1x1
+    convolution, for which the teacher's feature is resized, and also takes vectors.
     """
     theirs = teacher_feature or feature
     shapes, own_shape = teacher.feature_shapes(theirs), student.feature_shape(feature)
@@ -65,7 +68,7 @@ def fitnet(
         for number, target in enumerate(batch.teacher.features[theirs]):
             own = adapted(batch, number)
             errors.append(tf.reduce_mean(tf.square(own - resized_like(target, own)), list(range(1, own.shape.rank))))
-        ce, hint = label_loss(batch), tf.add_n(errors) / teacher.count
+        ce, hint = label_loss(batch, label_smoothing), tf.add_n(errors) / teacher.count
         return {"loss": ce_weight * ce + hint_weight * hint, "ce": ce, "hint": hint}
 
     return Loss(terms, student_features=[feature], teacher_features=[theirs], weights=weights, modules=modules)
@@ -73,7 +76,9 @@ def fitnet(
 
 def _regressor(own: tuple[int, ...], theirs: tuple[int, ...]) -> keras.Model:
     if len(own) != 3 or len(theirs) != 3 or (own[0] < theirs[0] and 2 * own[0] != theirs[0]):
-        raise InputError(f"mdistiller's adapter cannot turn the shape {own} into {theirs}. Choose other layers.")
+        raise InputError(
+            f"mdistiller's adapter cannot turn the shape {own} into {theirs}. Choose other layers, or adapter=linear."
+        )
     layers, filters = keras.layers, theirs[2]
     if own[0] == 2 * theirs[0]:
         change = [layers.ZeroPadding2D(1), layers.Conv2D(filters, 3, 2, name="conv", **pytorch_defaults(9 * own[2]))]

@@ -1,6 +1,7 @@
 import tensorflow as tf
 
 from framework import (
+    Fraction,
     Loss,
     LossInputs,
     NonNegative,
@@ -21,6 +22,7 @@ def kd(
     ce_weight: NonNegative = 0.1,
     kd_weight: NonNegative = 0.9,
     standardise: bool = False,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Classic distillation from the mean of the teachers' logits.
 
@@ -39,7 +41,7 @@ def kd(
         return logits / temperature
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
-        ce = label_loss(batch)
+        ce = label_loss(batch, label_smoothing)
         soft = temperature**2 * tf.reduce_mean(divergence(soften(ensemble_logits(batch)), soften(batch.logits)), 1)
         return {"loss": ce_weight * ce + kd_weight * soft, "ce": ce, "kd": soft}
 

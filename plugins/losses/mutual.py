@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from framework import (
     Dataset,
+    Fraction,
     InputError,
     Loss,
     LossInputs,
@@ -30,6 +31,7 @@ def mutual(
     temperature: Positive = 1.0,
     kd_weight: NonNegative = 1.0,
     peer: Annotated[keras.Model | None, Section("model")] = None,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Deep mutual learning: the student and a peer train together, and each also learns from the other's outputs.
 
@@ -49,7 +51,7 @@ def mutual(
 
     def learning(batch: LossInputs, other: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         gap = divergence(tf.stop_gradient(other) / temperature, batch.logits / temperature)
-        return label_loss(batch), temperature**2 * tf.reduce_mean(gap, 1)
+        return label_loss(batch, label_smoothing), temperature**2 * tf.reduce_mean(gap, 1)
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
         peers = dataclasses.replace(batch, logits=on_views(network, batch.views))

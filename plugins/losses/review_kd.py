@@ -3,6 +3,7 @@ import numpy as np
 import tensorflow as tf
 
 from framework import (
+    Fraction,
     InputError,
     Loss,
     LossInputs,
@@ -30,6 +31,7 @@ def review_kd(
     ce_weight: NonNegative = 1.0,
     review_weight: NonNegative = 5.0,
     warmup_epochs: NonNegative = 20.0,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Knowledge review: each of the teacher's stages teaches the student's stage and, through fusion, all deeper ones.
 
@@ -60,7 +62,7 @@ def review_kd(
             errors += [_pyramid_error(own - target) for own, target in zip(reviewed, targets, strict=True)]
         review = tf.reduce_mean(tf.reshape(tf.add_n(errors), batch.logits.shape[:2]), 1) / teacher.count
         ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0
-        ce = label_loss(batch)
+        ce = label_loss(batch, label_smoothing)
         return {"loss": ce_weight * ce + review_weight * ramp * review, "ce": ce, "review": review}
 
     return Loss(terms, features, theirs, modules={f"review{number}": each for number, each in enumerate(reviewers)})

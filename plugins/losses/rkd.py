@@ -1,12 +1,13 @@
 import tensorflow as tf
 
-from framework import Loss, NonNegative, Teacher, register
+from framework import Fraction, Loss, NonNegative, Plan, Teacher, register
 
-from ._relations import relation_loss
+from ._relations import Grouping, GroupSize, relation_loss
 
 
 @register("loss")
 def rkd(
+    plan: Plan,
     teacher: Teacher,
     *,
     feature: str = "pool",
@@ -14,8 +15,10 @@ def rkd(
     ce_weight: NonNegative = 1.0,
     distance_weight: NonNegative = 25.0,
     angle_weight: NonNegative = 50.0,
+    group_size: GroupSize = 64,
+    label_smoothing: Fraction = 0.0,
 ) -> Loss:
-    """Relational distillation: matches the distances and the angles among the examples of a micro-batch.
+    """Relational distillation: matches the distances and the angles among the examples of a group.
 
     Park et al., arXiv:1904.05068. With d[i, j] = |f_i - f_j| over the mean of those distances, a[i, j, k] the cosine
     between f_j - f_i and f_k - f_i, and h the Huber loss:
@@ -40,5 +43,11 @@ def rkd(
         distance, angle = (huber(a - b) for a, b in zip(geometry(own), geometry(other), strict=True))
         return {"distance": tf.reduce_mean(distance, 2), "angle": tf.reduce_mean(angle, [2, 3])}
 
-    theirs = teacher_feature or feature
-    return relation_loss(compare, feature, theirs, ce_weight, distance=distance_weight, angle=angle_weight)
+    return relation_loss(
+        compare,
+        Grouping(plan, group_size),
+        (feature, teacher_feature),
+        (ce_weight, label_smoothing),
+        distance=distance_weight,
+        angle=angle_weight,
+    )

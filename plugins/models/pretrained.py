@@ -1,6 +1,6 @@
 import keras
 
-from framework import InputError, log, matching, register
+from framework import InputError, layers_by_path, log, matching, register
 
 
 @register("model")
@@ -11,11 +11,16 @@ def pretrained(initial: keras.Model | None, *, unfreeze: tuple[str, ...] = ()) -
     """
     if initial is None:
         raise InputError("the model pretrained is the network of init_from, which is not set. Set init_from.")
-    for pattern in unfreeze:
-        for name in matching(pattern, [layer.name for layer in initial.layers], "model.unfreeze"):
-            initial.get_layer(name).trainable = True
-    if frozen := [layer.name for layer in initial.layers if layer.weights and not layer.trainable]:
-        log.warning(
-            "%d layer(s) of init_from are stored frozen, such as %s. See model.unfreeze.", len(frozen), frozen[0]
-        )
+    layers = layers_by_path(initial)
+    if thawed := {path for pattern in unfreeze for path in matching(pattern, list(layers), "model.unfreeze")}:
+        # Keras trains nothing within a frozen layer, and hands a new setting down, so the outer layers come first.
+        wanted = {
+            path: layer.trainable or any(f"{each}/".startswith(f"{path}/") for each in thawed)
+            for path, layer in layers.items()
+        }
+        initial.trainable = True
+        for path, layer in layers.items():
+            layer.trainable = wanted[path]
+    if frozen := [path for path, layer in layers.items() if layer.weights and not layer.trainable]:
+        log.info("%d layer(s) of init_from are stored frozen, such as %s. See model.unfreeze.", len(frozen), frozen[0])
     return initial

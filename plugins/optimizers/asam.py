@@ -17,6 +17,7 @@ def asam(
     *,
     rho: NonNegative = 0.5,
     eta: NonNegative = 0.01,
+    scale_biases: bool = False,
     base: Annotated[Optimizer, Section("optimizer", "nesterov")],
 ) -> Optimizer:
     """Adaptive SAM: each weight is perturbed in proportion to its size.
@@ -25,10 +26,13 @@ def asam(
     gradient at
 
         w + rho * t^2 * g / |t * g|
+
+    `scale_biases` with an `eta` of 0 gives the variant of davda54/sam.
     """
+    are_scaled = [scale_biases or not BIAS.search(name) for name in weight_names]
 
     def gradient(gradient_at: GradientAt, weights: Tensors) -> Tensors:
-        scales = [1.0 if BIAS.search(name) else tf.abs(w) + eta for name, w in zip(weight_names, weights, strict=True)]
+        scales = [tf.abs(w) + eta if is_scaled else 1.0 for is_scaled, w in zip(are_scaled, weights, strict=True)]
         scaled = [scale * slope for scale, slope in zip(scales, gradient_at(weights), strict=True)]
         ascent = [scale * slope for scale, slope in zip(scales, scaled, strict=True)]
         return base.gradient(gradient_at, plus(weights, rho / length(scaled), ascent))

@@ -25,7 +25,7 @@ def groups(
 
     def update(weights: Tensors, gradients: Tensors, state: Any, now: Update) -> tuple[Tensors, Any]:
         if decays and not any(now.weight_decay):
-            log.warning("optimizer.decays has no effect, since weight_decay is 0.")
+            log.info("optimizer.decays has no effect, since weight_decay is 0.")
         scaled = [decay * factor for decay, factor in zip(now.weight_decay, decay_factors, strict=True)]
         moved, state = base.update(weights, gradients, state, dataclasses.replace(now, weight_decay=scaled))
         each = zip(weights, moved, rate_factors, strict=True)

@@ -9,6 +9,7 @@ from framework import (
     Count,
     Fraction,
     GradientAt,
+    InputError,
     Network,
     NonNegative,
     Optimizer,
@@ -16,7 +17,6 @@ from framework import (
     Section,
     Tensors,
     Update,
-    log,
     register,
 )
 
@@ -62,7 +62,7 @@ def muon(
 
     def init(weights: Tensors) -> tuple[Any, Tensors]:
         if not hidden(weights):
-            log.warning("The model has no hidden kernel to train, so muon leaves every weight to its base.")
+            raise InputError("the model has no hidden kernel to train, so muon would move none. Use its base alone.")
         return base.init(weights), [tf.zeros_like(weights[place]) for place in hidden(weights)]
 
     def update(weights: Tensors, gradients: Tensors, state: Any, now: Update) -> tuple[Tensors, Any]:

@@ -1,6 +1,6 @@
 import math
 
-from framework import NonNegative, Plan, Schedule, log, register
+from framework import InputError, NonNegative, Plan, Schedule, log, register
 
 from ._warmup import with_warmup
 
@@ -13,18 +13,23 @@ def step(
     decay_points: tuple[NonNegative, ...] = (0.3, 0.6, 0.9),
     decay_rate: NonNegative = 0.1,
     warmup_epochs: NonNegative = 0.0,
+    round_to_zero: bool = False,
 ) -> Schedule:
     """Multiplies the rate by `decay_rate` from each decay point on.
 
-    A point below 1 is a fraction of the run, rounded down to a whole epoch; any other is an epoch.
+    A point below 1 is a fraction of the run, and any other is an epoch. A fraction is rounded down to a whole epoch,
+    but not to epoch 0 unless `round_to_zero`, so a short run too starts at `learning_rate`.
     """
-    # Without the rounding, 0.7 * 90 would be 62.99999999999999.
-    epochs = [math.floor(round(point * plan.epochs, 9)) if point < 1 else point for point in decay_points]
-    for point, epoch in zip(decay_points, epochs, strict=True):
-        if epoch == 0:
-            log.warning("The decay point %g lands on epoch 0, so the run starts at a lowered rate.", point)
-        elif epoch >= plan.epochs:
-            log.warning("The decay point %g is not reached in %d epochs.", point, plan.epochs)
+    if 0 in decay_points and not round_to_zero:
+        raise InputError("schedule.decay_points has a 0, so the run would not start at its rate. Leave that point out.")
+
+    def epoch_of(fraction: float) -> float:
+        exact = round(fraction * plan.epochs, 9)  # Without the rounding, 0.7 * 90 would be 62.99999999999999.
+        return math.floor(exact) if exact >= 1 or round_to_zero else exact
+
+    epochs = [epoch_of(point) if point < 1 else point for point in decay_points]
+    for point in (point for point in decay_points if point >= plan.epochs):
+        log.info("The decay point %g is not reached in %d epochs.", point, plan.epochs)
 
     def rate(step: int) -> float:
         return learning_rate * decay_rate ** sum(step / plan.steps_per_epoch >= epoch for epoch in epochs)

@@ -40,16 +40,16 @@ class StoredLogits(Teacher):
 
 @register("teacher")
 def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: Annotated[bool, Incidental()] = True) -> Teacher:
-    """Stored logits: a memory-mapped .npy [examples, classes, teachers], best teacher first.
+    """Stored logits: a memory-mapped .npy [examples, classes, teachers].
 
     `scan` checks once that every row is finite and that the rows belong to this dataset's images, and scores
-    each teacher.
+    the teachers, so that a wrong one is refused and the best comes first.
     """
     teacher = StoredLogits(plan)
     teacher.bank = Bank(path, dataset, scan)
     teacher.count, teacher.fingerprint = teacher.bank.count, teacher.bank.fingerprint
+    teacher.trained_on = teacher.bank.trained_on
     if scan:
         titles = [f"teacher {number} of the bank {path}" for number in range(teacher.count)]
-        # The later teachers of a bank are often weak on purpose.
-        teacher.vetting = Vetting(titles, must_be_good=1)
+        teacher.vetting = Vetting(titles)
     return teacher

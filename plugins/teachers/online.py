@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from framework import (
@@ -22,10 +23,11 @@ from framework import (
 
 @register("teacher", "online")
 class Online(Teacher):
-    """Frozen networks that see the student's views: run folders, weight files or hf:// names, best first.
+    """Frozen networks that see the student's views: run folders, weight files or hf:// names.
 
     A network for another image size sees the views resized. Its classes are matched to the dataset's by name, unless
-    `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher.
+    `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher,
+    and puts the best first.
     """
 
     def __init__(
@@ -43,9 +45,10 @@ class Online(Teacher):
         self._precision, self.count = plan.precision, len(sources)
         self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers])
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
+        self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
         if scan:
             objections = [teacher.objection for teacher in self._teachers if teacher.objection]
-            self.vetting = Vetting([teacher.title for teacher in self._teachers], self.count, True, objections)
+            self.vetting = Vetting([each.title for each in self._teachers], sees_images=True, objections=objections)
 
     def keras_models(self) -> list[keras.Model]:
         return [teacher.keras_model() for teacher in self._teachers]

@@ -34,7 +34,7 @@ class Snapshots(StoredLogits):
 
     The networks are spaced evenly by loss, best first, out of at least twelve that are kept at even intervals of the
     run. The run and the bank are cached by their identity. Runs that start together share them. `scan` scores each
-    teacher.
+    teacher, and refuses one at chance.
     """
 
     def __init__(
@@ -64,8 +64,9 @@ class Snapshots(StoredLogits):
             raise InputError(f"teacher.count is {count}, but the teacher trains for {candidates} steps. Lower it.")
         self.count, self.fingerprint, self._dtype = count, digest(inputs, count, dtype), dtype
         self._candidates = candidates
+        self.trained_on = self._run.trained_on(experiment.dataset.train)
         if scan:
-            self.vetting = Vetting([f"teacher {number}" for number in range(count)], must_be_good=0, trusted=True)
+            self.vetting = Vetting([f"teacher {number}" for number in range(count)], trusted=True)
 
     def prepare(self) -> None:
         if not on_chief(self._has_whole_bank):
@@ -99,6 +100,7 @@ class Snapshots(StoredLogits):
     def _discard_what_is_damaged(self) -> None:
         if self._bank_file.is_file():
             log.warning("The cached bank %s is damaged, so it is made again.", self._bank_file)
+            self._bank_file.unlink()
         # Picking from what is left of the snapshots would give other teachers under the same fingerprint.
         if self._run.summary_file.is_file() and len(self._snapshot_names()) < self._candidates:
             log.warning("The cached teacher %s lacks some of its snapshots, so it is trained again.", self._run.path)

@@ -29,7 +29,8 @@ class WeightsAndBiases(Tracker):
             dir=run.folder,
             config=dict(run.settings),
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off"),
+            # It would keep the command line and the checkout's changes in the run's folder, which may be shared.
+            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, save_code=False),
         )
         # Its own step can only rise, and ours goes back after a kill.
         self._run.define_metric("*", step_metric="step")

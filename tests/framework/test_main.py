@@ -55,16 +55,20 @@ def test_train_then_evaluate_in_the_default_workdir():
     assert snapshot(workdir) == before
 
 
-def test_the_git_state_is_recorded():
+def test_the_git_state_is_recorded_for_the_code_that_ran_and_no_other_file():
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org"]
-    Path("notes").write_text("old\n")
-    for words in (["init", "-q"], ["add", "notes"], ["commit", "-qm", "start"]):
+    plugin = "from framework import register\nregister('schedule', 'mine')(lambda: lambda step: 0.1)\n"
+    Path("my_plugin.py").write_text(plugin + "old = 1\n")
+    Path("notes").write_text("public\n")
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
         subprocess.run([*git, *words], check=True)
-    Path("notes").write_text("new\n")
-    framework.train(tiny(), "run", stop_at_step=0)
+    Path("my_plugin.py").write_text(plugin + "new = 1\n")
+    Path("notes").write_text("confidential\n")
+    framework.train(tiny(plugins=["my_plugin.py"], schedule="mine"), "run", stop_at_step=0)
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     assert json.loads(Path("run/provenance.json").read_text())["git_commit"] == head
-    assert "-old\n+new\n" in Path("run/git.diff").read_text()
+    assert "-old = 1\n+new = 1\n" in Path("run/git.diff").read_text()
+    assert not any(b"confidential" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
 
 @pytest.mark.slow

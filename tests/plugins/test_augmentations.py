@@ -1,13 +1,15 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image, ImageEnhance, ImageOps
 
-from framework import ArraySplit, Dataset, Draws
+from framework import ArraySplit, Dataset, Draws, Experiment
 from framework.config import registry
 from plugins.augmentations._randaugment import OPERATIONS
 from plugins.augmentations.inception_crop import random_windows
-from tests.support import encoded, picture
+from tests.support import encoded, picture, tiny
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (6, 8, 3), np.uint8)
 
@@ -15,7 +17,7 @@ IMAGE = np.random.default_rng(0).integers(1, 256, (6, 8, 3), np.uint8)
 def views(name, images, like=IMAGE, **options):
     split = ArraySplit(like[None], [0])
     augmentation = registry.find("augmentation", name).build(
-        {"dataset": Dataset.from_arrays(split, split), "plan": None}, options
+        {"dataset": Dataset.from_arrays(split, split), "plan": SimpleNamespace(seed=0)}, options
     )
     return augmentation.apply(tf.constant(images), Draws(1, 0, np.arange(len(images)), len(images))).numpy()
 
@@ -90,3 +92,8 @@ def test_inception_crop_sees_the_same_window_in_files_and_in_arrays():
     np.testing.assert_array_equal(views("inception_crop", [encoded(pixels)] * 8, pixels), arrays)
     assert np.abs(views("inception_crop", [encoded(pixels, "JPEG", quality=95)] * 8, pixels) - arrays).mean() < 3
     assert np.abs(arrays[0] - arrays[1]).mean() > 3
+
+
+def test_none_gives_float32_as_the_contract_says():
+    views = Experiment(tiny()).views[0].apply(tf.constant(np.full((1, 6, 6, 3), 200, np.uint8)), None)
+    assert views.dtype == tf.float32 and np.all(views == 200)

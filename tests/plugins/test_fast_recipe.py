@@ -174,6 +174,7 @@ def test_the_stem_is_fitted_only_to_the_rows_that_are_trained_on(subset):
         images = DATA["x_train"].copy()
         images[blanked] = 0
         dataset = dataclasses.replace(whole.dataset, train=framework.ArraySplit(images, whole.dataset.train.labels))
+        dataset.train.checksums = whole.dataset.train.checksums  # These choose the holdout.
         return Experiment(config, dataset).student.model.get_layer("whiten").kernel.numpy()
 
     assert (stem([]) == stem(np.delete(np.arange(64), whole.rows.train))).all()

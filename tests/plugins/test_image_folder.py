@@ -29,8 +29,8 @@ def write(evaluation="val"):
         put(f"train/{name}", data)
     for name in CLUTTER:
         put(f"train/{name}", b"BMW and other words")
-    put(unicodedata.normalize("NFD", f"{evaluation}/café au lait/a.jpg"), FILES["9/a.JPG"])
-    put(f"{evaluation}/10/a.jpg", FILES["9/a.JPG"])
+    put(unicodedata.normalize("NFD", f"{evaluation}/café au lait/a.jpg"), encoded(picture(5), "JPEG"))
+    put(f"{evaluation}/10/a.jpg", encoded(picture(6), "JPEG"))
 
 
 @pytest.mark.parametrize("evaluation", ["val", "Validation", "test"])
@@ -86,4 +86,7 @@ def test_a_folder_keeps_the_fingerprints_that_the_first_release_gave_it():
         for number, name in enumerate(["10/2.bmp", "10/10.bmp", "9/x/1.bmp"]):
             put(f"{split}/{name}", encoded(np.full((2, 2, 3), number + 10 * len(split), np.uint8), "BMP"))
     loaded = dataset(**SECTION)
-    assert (loaded.train.fingerprint[:16], loaded.test.fingerprint[:16]) == ("b8d66e3b4776b221", "32786925850aae93")
+    assert (loaded.train.fingerprint[:16], loaded.validation.fingerprint[:16]) == (
+        "b8d66e3b4776b221",
+        "32786925850aae93",
+    )

@@ -244,3 +244,27 @@ def test_other_facts_about_the_images_leave_class_folders_as_they_are(notes):
     put_file("data/val/a/7.png", IMAGES[7])
     put_file("data/train/metadata.csv", "file_name,licence\n0.png,x\n1.png,y\n2.png,x\n3.png,y\n")
     assert training() == list(zip(IMAGES, "aabb", strict=False)) and "'licence'" in notes()
+
+
+@pytest.mark.parametrize(
+    ("heading", "values", "roles"),
+    [
+        ("split", ["train", "Train", "val", "test"], ([0, 1], [3], [2])),
+        ("fold", ["test", "train", "train", "test"], ([1, 2], [0, 3], None)),
+        ("is_valid", ["False", "False", "True", "True"], ([0, 1], [2, 3], None)),
+    ],
+)
+@pytest.mark.parametrize("in_subfolders", [False, True])
+def test_a_column_of_splits_is_obeyed(heading, values, roles, in_subfolders):
+    names = [f"{'ab'[number % 2]}/" * in_subfolders + f"{number}.png" for number in range(4)]
+    for name, image in zip(names, IMAGES, strict=False):
+        put_file(f"data/{name}", image)
+    rows = "".join(f"{names[number]},{value},{'ab'[number % 2]}\n" for number, value in enumerate(values))
+    put_file("data/labels.csv", f"image,{heading},label\n{rows}")
+    loaded = dataset(**SECTION)
+    for split, numbers in zip((loaded.train, loaded.test, loaded.validation), roles, strict=True):
+        expected = numbers and {(IMAGES[number], "ab"[number % 2]) for number in numbers}
+        assert (split and set(examples_of(loaded, split))) == expected
+    put_file("data/labels.csv", f"image,{heading},label\n{rows.replace(f',{values[-1]},b', ',later,b')}")
+    with refused("has the split 'later'"):
+        dataset(**SECTION)

@@ -163,7 +163,7 @@ def test_fitnet():
         return ce(data.labels[i], data.logits[i, n]) + 100 * hint
 
     data = case()
-    terms, _, loss = compute("fitnet", data)
+    terms, _, loss = compute("fitnet", data, adapter="linear")
     check(terms, expected)
 
 

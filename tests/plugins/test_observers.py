@@ -19,7 +19,7 @@ def log_softmax(logits):
 
 @pytest.mark.slow
 def test_several_evaluators_add_keys_and_change_nothing_else():
-    framework.train(small(seed=1), "teacher")
+    framework.train(small(seed=1, epochs=12), "teacher")
     plain = framework.train(tiny())
     (workdir,) = Path("runs").iterdir()
     teacher = {"name": "online", "sources": ["teacher"]}

@@ -49,7 +49,7 @@ def test_adaptive_sam():
     w = np.concatenate([weight.ravel() for weight in START]).astype(float)
     g = w**3 - 1
     nearby = w + 0.5 * w**2 * g / np.linalg.norm(np.abs(w) * g)
-    section = {"name": "sam", "rho": 0.5, "adaptive": True, "base": {"name": "nesterov", "momentum": 0}}
+    section = {"name": "asam", "rho": 0.5, "eta": 0, "scale_biases": True, "base": {"name": "nesterov", "momentum": 0}}
     np.testing.assert_allclose(descend(section, 1), w - 0.01 * (nearby**3 - 1 + 0.1 * w), atol=1e-5)
 
 
@@ -61,10 +61,17 @@ def test_step_points_are_fractions_or_epochs(notes):
     rate = schedule(90, name="step", decay_points=(0.7, 80))
     assert [rate(step) for step in (0, 63 * 4 - 1, 63 * 4, 80 * 4 - 1, 80 * 4)] == pytest.approx([1, 1, 0.1, 0.1, 0.01])
     assert not notes()
-    assert schedule(2, name="step")(0) == pytest.approx(0.1) and "0.3 lands on epoch 0" in notes()
+    assert [schedule(1, name="step")(step) for step in range(4)] == pytest.approx([1, 1, 0.1, 0.01])
+    assert all(schedule(epochs, name="step")(0) == 1 for epochs in range(1, 12))
 
 
 def test_cosine_starts_after_the_warm_up():
     rate = schedule(11, name="cosine", warmup_epochs=1)
     assert [rate(step) for step in (0, 1, 3, 4, 24, 44)] == pytest.approx([0.25, 0.5, 1, 1, 0.5, 0])
     assert [schedule(2, name="constant", warmup_epochs=0.5)(step) for step in range(3)] == [0.5, 1, 1]
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3, 4, 90])
+def test_the_step_schedule_starts_any_run_at_its_rate(epochs):
+    experiment = framework.Experiment(tiny(epochs=epochs, schedule={"name": "step", "learning_rate": 0.5}))
+    assert experiment.schedule(0) == 0.5 > experiment.schedule(experiment.plan.total_steps - 1)

@@ -38,7 +38,9 @@ def write(root="shards", layout="inception", files=FILES, labels=LABELS):
         }
 
     records = [record(features(*example)) for example in zip(files, labels, strict=True)]
-    for split, shards in (("train", [records[:8], records[8:16], records[16:]]), ("validation", [records[::3]])):
+    # A byte behind an image's end keeps it from being a copy.
+    others = [record(features(file + b"\0", label)) for file, label in zip(files[::3], labels[::3], strict=True)]
+    for split, shards in (("train", [records[:8], records[8:16], records[16:]]), ("validation", [others])):
         folder = Path(root, {"gcs": split, "tfds": "imagenet2012/5.1.0"}.get(layout, ""))
         folder.mkdir(parents=True, exist_ok=True)
         write_shards(folder, f"imagenet2012-{split}.tfrecord" if layout == "tfds" else split, shards)
@@ -48,7 +50,8 @@ def write(root="shards", layout="inception", files=FILES, labels=LABELS):
 
 
 def assert_right(loaded):
-    assert loaded.train.read(np.arange(24)).tolist() == FILES and loaded.test.read(np.arange(8)).tolist() == FILES[::3]
+    assert loaded.train.read(np.arange(24)).tolist() == FILES
+    assert loaded.test.read(np.arange(8)).tolist() == [file + b"\0" for file in FILES[::3]]
     assert (loaded.train.labels.tolist(), loaded.test.labels.tolist(), loaded.classes) == (LABELS, LABELS[::3], 3)
 
 
@@ -158,8 +161,9 @@ def test_the_roles_of_shards():
     with refused("withheld", "holdout"):
         dataset(**section)
     write_labels(validation=[0], test=[1, 1])
-    assert (len(dataset(**section).test), dataset(**section).validation) == (1, None)
-    chosen = dataset(**section, test_split="test")
+    other = dataset(**section, test_split="validation")
+    assert (len(other.test), other.validation) == (1, None)
+    chosen = dataset(**section)
     assert (chosen.test.labels.tolist(), chosen.validation.labels.tolist()) == ([1, 1], [0])
 
 
@@ -206,6 +210,7 @@ def test_mutated_shards_and_indexes_are_read_right_or_refused():
 def test_both_guarantees_hold_and_a_resume_reads_only_what_it_needs(augmentation, monkeypatch):
     section = {"name": augmentation, "randaugment_operations": 1}
     config = small(dataset=write(), augmentation=section, views=2, batch_size=8, micro_batch_size=4)
+    config["estimate_statistics"] = "off"  # That reads the first batches again.
     whole = framework.train(config, "whole")
     framework.train(config | {"replicas": 2}, "split")
     assert logged("split") == pytest.approx(logged("whole"), abs=1e-5)
@@ -215,4 +220,4 @@ def test_both_guarantees_hold_and_a_resume_reads_only_what_it_needs(augmentation
     original = experiment.dataset.train.read
     monkeypatch.setattr(experiment.dataset.train, "read", lambda rows: reads.append(rows) or original(rows))
     assert framework.train(experiment, "run")["weights_sha256"] == whole["weights_sha256"]
-    assert [len(rows) for rows in reads] == [8] and len({LABELS[row] for row in reads[0]}) > 1
+    assert [len(rows) for rows in reads] == [1, 8] and len({LABELS[row] for row in reads[1]}) > 1

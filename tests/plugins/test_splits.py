@@ -29,7 +29,8 @@ def folder_of(split):
         ("TRAIN Dev Testing", {}, "Testing", "Dev"),
         ("train valid", {}, "valid", None),
         ("Training Testing", {}, "Testing", None),
-        ("train val test", {}, "val", None),
+        ("train val test", {}, "test", "val"),
+        ("train val test", {"test_split": "val"}, "val", None),
         ("train val test", {"test_split": "test"}, "test", "val"),
         ("train val test", {"validation_split": "val"}, "test", "val"),
         ("train valid test", {"test_split": "valid"}, "valid", None),
@@ -42,9 +43,7 @@ def test_the_roles_of_folders(folders, options, reported, validation, notes):
     loaded = dataset(**SECTION, **options)
     assert folder_of(loaded.train) == folders.split()[0]
     assert (folder_of(loaded.test), folder_of(loaded.validation)) == (reported, validation)
-    assert (
-        f"reported on '{reported.lower()}'" in notes() and f"chosen on '{(validation or reported).lower()}'" in notes()
-    )
+    assert f"'{reported.lower()}' is reported" in notes() and ("chooses the best" in notes()) == bool(validation)
 
 
 def test_a_test_folder_without_labels_is_passed_over_unless_it_is_asked_for(notes):
@@ -76,7 +75,7 @@ def test_without_an_evaluation_split_the_holdout_serves(folder):
     write(folder, count=12)
     with refused("no labelled evaluation split", "holdout"):
         dataset(**SECTION)
-    experiment = framework.Experiment(tiny(dataset=SECTION, holdout=0.25, batch_size=3))
+    experiment = framework.Experiment(tiny(dataset=SECTION, holdout=3, batch_size=3))
     loaded = experiment.dataset
     whole, tested = examples_of(loaded, loaded.train), examples_of(loaded, loaded.test)
     trained = [whole[row] for row in experiment.rows.train]
@@ -115,7 +114,10 @@ def test_the_validation_split_chooses_the_best_epoch_and_changes_nothing_else():
     summary = framework.train(config, "run")
     assert (summary["best"]["step"], summary["best"]["validation_accuracy"]) == (4, 1) and plain["best"]["step"] != 4
     assert logged("run", "eval", "accuracy") == logged("plain", "eval", "accuracy")
-    assert "chosen on held-out data" in command("run", module="tools.report").stdout
+    assert (
+        "the split val (64 of them copies of training images), which ranks"
+        in command("run", module="tools.report").stdout
+    )
     with refused("validation_data: changed"):
         framework.train(with_validation(DATA["y_train"]), "run")
     assert len(framework.Experiment(config | {"holdout": 8}).validation_split) == 8
@@ -147,12 +149,13 @@ def test_a_begun_run_can_leave_a_faulty_validation_split_unread(fault, notes):
 
 
 @pytest.mark.slow
-def test_an_empty_class_folder_stops_a_new_run_but_not_one_that_has_begun(notes):
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_an_empty_class_folder_stops_a_new_run_but_not_one_that_has_begun(split, notes):
     write("train", "test", count=4)
     config = tiny(dataset=SECTION, batch_size=2, epochs=1)
     framework.train(config, stop_at_step=1)
-    Path("data/train/aa").mkdir()
-    with refused("train/aa holds no image"):
+    Path(f"data/{split}/aa").mkdir()
+    with refused(f"{split}/aa holds no image"):
         framework.check(config | {"seed": 1})
     framework.train(config)
     assert "Resuming from step 1" in notes()

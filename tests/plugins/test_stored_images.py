@@ -43,8 +43,9 @@ def test_blank_and_clipped_images_are_counted(notes):
     put_file("images/train/b/1.png", encoded(np.zeros((16, 16, 4), np.uint8)))
     dataset(**SECTION)
     assert "2 of the 3 training images are blank" in notes() and "are clipped" not in notes()
-    np.testing.assert_array_equal(seen(dataset(**SECTION, bit_depth=8).train)[1, ..., 0], RAMP)
-    assert "1 of the 3 training images pass 8 bits" in notes()
+    clipped = dataset(**SECTION, bit_depth=8)
+    np.testing.assert_array_equal(seen(clipped.train)[1, ..., 0], RAMP)
+    assert "1 of the 3 training images pass 8 bits" in clipped.objections[0]
 
 
 def test_turned_images_are_counted_and_seen_upright_in_training(notes):
@@ -110,4 +111,4 @@ def test_a_split_that_the_first_release_misread_has_a_new_fingerprint(make, othe
     files = split.read(np.arange(len(split)))
     lengths, checksums = (np.array(list(map(measure, files)), np.uint32) for measure in (len, zlib.crc32))
     assert (split.fingerprint == framework.digest(lengths, checksums, split.labels)) == keeps
-    assert f"1 of the {others + 2} training images" in notes() and "first release saw them as stored" in notes()
+    assert f"1 of the {others + 2} training images" in notes()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import framework
-from tests.support import REFERENCE, ROOT, logged
+from tests.support import REFERENCE, ROOT, assert_has, logged
 from tools.reports.arms import collect_arms
 
 RELEASES = sorted((ROOT / "tests" / "released").glob("format-*"))
@@ -23,7 +23,7 @@ def config(request):
 
 def test_a_finished_run_opens_whole(config):
     summary = json.loads(Path("finished/summary.json").read_text())
-    assert framework.evaluate(config, "finished") | {"step": 8} == pytest.approx(summary["final"], abs=1e-5)
+    assert_has(framework.evaluate(config, "finished") | {"step": 8}, summary["final"], 1e-5)
     for which in ("final", "last", "best", "ema"):
         assert framework.Network(framework.load_network("finished", which)).parameters == summary["parameters"]
     started_from = framework.evaluate(config.to_dict() | {"init_from": "finished"})

@@ -10,9 +10,7 @@ import pytest
 
 import framework
 from framework import RunFolder
-from framework.config import registry
-from framework.data import subsets
-from tests.support import DATA, REFERENCE, command, logged, refused, snapshot
+from tests.support import DATA, REFERENCE, assert_has, command, logged, refused, snapshot
 from tools.reports.arms import collect_arms, collect_searches
 
 HERE = Path(__file__).parent
@@ -66,9 +64,7 @@ def test_the_command_resumes_a_released_run():
     unpack(SECOND)
     done = command("--config=cases.py:cached_teacher", "--accept_code_change")
     assert "Resuming from step 3" in done.stderr and "Training the teacher" not in done.stderr
-    assert json.loads(done.stdout)["final"] == pytest.approx(
-        RunFolder(Path("finished/cached_teacher")).summary()["final"]
-    )
+    assert_has(json.loads(done.stdout)["final"], RunFolder(Path("finished/cached_teacher")).summary()["final"], 1e-5)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -77,7 +73,7 @@ def test_a_finished_run_is_evaluated_loaded_and_taught_from_as_it_is(name):
     folder, before = RunFolder(Path("finished", name)), snapshot("finished")
     final = folder.summary()["final"]
     for config in (case(name), framework.load_config(folder.config_file)):
-        assert framework.evaluate(config, folder.path) | {"step": 8} == pytest.approx(final, abs=1e-5)
+        assert_has(framework.evaluate(config, folder.path) | {"step": 8}, final, 1e-5)
     logits = framework.load_network(folder.path)(DATA["x_test"].astype("float32"))
     assert np.mean(np.argmax(logits, 1) == DATA["y_test"]) == final["accuracy"]
     framework.check(case("bank", teacher={"name": "online", "sources": [folder.path], "scan": False}))
@@ -104,10 +100,10 @@ def test_released_runs_are_reported_and_those_of_other_code_stay_apart():
         == [(1, 1)] * 5
     )
     assert len(collect_searches([Path()])) == 2
-    shutil.copytree("finished/subset", "arm/old")
-    framework.train(case("subset", seed=1), "arm/new")
+    shutil.copytree("finished/crd_look_sam", "arm/old")
+    framework.train(case("crd_look_sam", seed=1, estimate_statistics="off", ema_warmup=False), "arm/new")
     assert [arm.name[:6] for arm in collect_arms([Path("arm")])] == ["code=#"] * 2
-    framework.train(case("subset"), "arm/old", accept_code_change=True)
+    framework.train(case("crd_look_sam"), "arm/old", accept_code_change=True)
     assert "| all runs (1 code changed) | 2 |" in command("arm", module="tools.report").stdout
 
 
@@ -119,7 +115,8 @@ def test_a_search_is_evaluated_and_resumes_to_the_releases_network():
     with refused("--accept_code_change"):
         framework.prune(case("search"), stopped.path)
     summary = framework.prune(case("search"), source="cases.py", accept_code_change=True)
-    assert summary["after"] == pytest.approx(after, abs=1e-4) and summary["accepted_code_changes"][0]["step"] == 1
+    assert_has(summary["after"], after, 1e-4)
+    assert summary["accepted_code_changes"][0]["step"] == 1
     assert [line["group"] for line in stopped.rounds()] == [line["group"] for line in finished.rounds()]
     np.testing.assert_allclose(np.load(stopped.bank_file), np.load(finished.bank_file), atol=1e-4)
 
@@ -156,10 +153,8 @@ def test_a_new_student_takes_a_released_teacher_only_if_asked_and_is_then_marked
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), [(FIRST, "loss_with_weights"), (SECOND, "fitnet")])
-def test_a_begun_run_keeps_an_option_whose_default_has_changed(release, name, monkeypatch):
+def test_a_begun_run_keeps_an_option_whose_default_has_changed(release, name):
     unpack(release)
-    options = registry.find("loss", "fitnet").options
-    monkeypatch.setitem(options, "adapter", type(options["adapter"])(options["adapter"].annotation, "mdistiller"))
     frozen = FROZEN[release][name]
     with refused("loss.adapter: linear in the run, mdistiller now"):
         framework.train(framework.resolve_config(case(name), {"loss.adapter": "mdistiller"}), frozen["workdir"])
@@ -169,9 +164,8 @@ def test_a_begun_run_keeps_an_option_whose_default_has_changed(release, name, mo
     assert losses(frozen["workdir"]) == pytest.approx(frozen.get("losses") or losses(f"finished/{name}"), abs=1e-4)
 
 
-def test_a_begun_run_keeps_its_rows_when_their_rule_has_changed(monkeypatch):
+def test_a_begun_run_keeps_its_rows_when_their_rule_has_changed():
     unpack(SECOND)
-    monkeypatch.setattr(subsets, "spread", lambda rows, count: rows[:count])
     resume("subset", stop_at_step=5)
     framework.train(case("subset"), source="cases.py")
     for key in ("loss", "validation_loss"):
@@ -196,6 +190,15 @@ def test_a_run_that_began_without_its_datasets_validation_split_goes_on_without(
     np.savez("data.npz", **DATA, x_val=DATA["x_train"][:9], y_val=DATA["y_train"][:9])
     resume("adamw", stop_at_step=4)
     assert "validation_loss" not in framework.train(case("adamw"), FROZEN[FIRST]["adamw"]["workdir"])["final"]
+
+
+def test_a_run_that_began_by_reporting_val_beside_test_goes_on_reporting_it():
+    unpack(SECOND)
+    splits = {"x_val": DATA["x_test"], "y_val": DATA["y_test"], "x_test": DATA["x_test"][:9] // 2}
+    np.savez("data.npz", **DATA | splits | {"y_test": DATA["y_test"][:9]})
+    summary = resume("crd_look_sam")
+    assert summary["accepted_code_changes"] and summary["splits"].keys() == {"test"}
+    assert summary["splits"]["test"]["name"] == "val" and summary["final"]["examples"] == 37
 
 
 @pytest.mark.parametrize(("release", "name"), [(FIRST, "adamw"), (SECOND, "fitnet"), (SECOND, "bank")])

@@ -27,7 +27,9 @@ numpy.savez("logits", best=keras.saving.load_model("best.keras")(images), last=s
 def test_exports_load_without_the_package_and_score_as_reported():
     # The last epoch climbs the loss, so it is not the best on any CPU.
     framework.register("schedule", "turning")(lambda: lambda step: 0.05 if step < 20 else -0.2)
-    summary = framework.train(small(epochs=6, ema_decay=0.5, schedule="turning", precision="bfloat16"), "run")
+    np.savez("data.npz", **DATA, x_val=DATA["x_train"], y_val=DATA["y_train"])
+    changes = {"dataset": {"name": "npz", "path": "data.npz"}, "schedule": "turning", "precision": "bfloat16"}
+    summary = framework.train(small(epochs=6, ema_decay=0.5, **changes), "run")
     assert summary["best"]["step"] < summary["steps"]
     command("--workdir=run", "--output=best.keras", "--weights=best", module="tools.export")
     command("--workdir=run", "--output=saved", "--weights=last", module="tools.export")

@@ -20,7 +20,7 @@ from tools.reports.table import make_table
 HOSTILE = "=1+1 | <script>x</script> \\input{a} 5% &_"
 
 
-def write_run(folder, seed, last=None, best=None, fingerprint="aaaa", **settings):
+def write_run(folder, seed, last=None, best=None, fingerprint="aaaa", validation=None, **settings):
     folder = Path("runs", folder)
     folder.mkdir(parents=True)
     identity = {
@@ -32,7 +32,8 @@ def write_run(folder, seed, last=None, best=None, fingerprint="aaaa", **settings
     (folder / "config.json").write_text('{"format_version": 1}')
     (folder / "metrics.jsonl").write_text(json.dumps(line) + "\n")
     if last:
-        summary = {"final": {"accuracy": last}, "best": {"accuracy": best or last}}
+        validation = {"loss": 1, "validation_loss": 2, "validation_accuracy": validation} if validation else {}
+        summary = {"final": {"accuracy": last} | validation, "best": {"accuracy": best or last}}
         (folder / "summary.json").write_text(
             json.dumps(summary | {"parameters": 1090, "macs": 1080, "train_seconds": 150})
         )
@@ -54,7 +55,7 @@ def test_the_table_against_a_calculation_by_hand():
     rows = report().splitlines()[2:5]
     # The gains are 1, 2 and 3, so the interval is 2 ± 4.303 / sqrt(3).
     assert rows == [
-        "| data=#aaaa loss.name=ce | 3 | 92.00 ± 2.00 | 92.50 ± 2.00 | baseline | 1,090 | 1,080 | 2.5 min "
+        "| data=#aaaa loss.name=ce | 3 | 92.00 ± 2.00 | 92.00 ± 2.00 | baseline | 1,090 | 1,080 | 2.5 min "
         "| 1 diverged, 1 unfinished (stopped) |",
         "| data=#aaaa loss.name=kd | 3 | 94.00 ± 3.00 | 94.00 ± 3.00 | +2.00 [-0.48, +4.48] "
         "| 1,090 | 1,080 | 2.5 min |  |",
@@ -65,10 +66,23 @@ def test_the_table_against_a_calculation_by_hand():
     report("--baseline=loss.name=ce", status=2)
 
 
+def test_validation_ranks_the_arms_and_chooses_the_best_epoch():
+    write_run("a", 0, 0.9, best=0.95, validation=0.7)
+    write_run("b", 0, 0.8, best=0.85, validation=0.75, **{"loss.name": "kd"})
+    rows = list(csv.DictReader(io.StringIO(report("--format=csv"))))
+    assert [(row["arm"], row["validation_mean"], row["best_mean"]) for row in rows] == [
+        ("loss.name=kd", "75.00", "85.00"),
+        ("loss.name=ce", "70.00", "95.00"),
+    ]
+    assert "Accuracy on the test split" in report() and "on the validation split, which ranks" in report()
+
+
 def test_names_stay_text():
     write_run("a", 0, 0.9)
     entry = {"arm": HOSTILE, "seed": 0, "flags": []}
-    Path("runs/sweep.json").write_text(json.dumps({"runs": [entry | {"folder": "a"}, entry | {"folder": "b"}]}))
+    Path("runs/sweep.json").write_text(
+        json.dumps({"format_version": 1, "runs": [entry | {"folder": "a"}, entry | {"folder": "b"}]})
+    )
     assert r"| =1+1 \| \<script\>x\</script\> \\input{a} 5% \&\_ | 1 |" in report()
     assert list(csv.reader(io.StringIO(report("--format=csv"))))[1][0] == f"'{HOSTILE}"
     assert r"\textless{}/script\textgreater{} \textbackslash{}input\{a\} 5\% \&\_ & 1 & " in report("--format=latex")
@@ -100,7 +114,7 @@ def test_runs_by_other_code_are_never_averaged_and_other_plugins_are_no_other_co
     for seed, (loss, version) in enumerate([("ce", "1"), ("ce", "1"), ("kd", "2"), ("kd", "3")]):
         file = write_run(str(seed), seed, 0.9, **{"loss.name": loss}) / "identity.json"
         newer = {"format_version": 3, "code": {f"{loss}.py": version}, "reads": {}, "cached_runs": []}
-        newer |= {"at_default": [], "accepted_code_changes": [], "flaws": []}
+        newer |= {"at_default": [], "evaluators": {}, "accepted_code_changes": [], "flaws": []}
         file.write_text(json.dumps(json.loads(file.read_text()) | newer))
         rows = list(csv.DictReader(io.StringIO(report("--format=csv"))))
         assert all(("code=#" in row["arm"]) == (seed == 3) for row in rows)

@@ -15,7 +15,7 @@ MARKS = {
     "trained wrongly": "A run marked 'trained wrongly' misread a stored network under an earlier release.",
 }
 # These mostly follow from settings, which name an arm better.
-_DERIVED = ("rows", "class_names", "layer_names", "initializers", "frozen_layers")
+_DERIVED = ("rows", "class_names", "layer_names", "initializers", "frozen_layers", "teacher_order")
 
 
 @dataclass

@@ -77,23 +77,32 @@ def _cells(table: Table | Grid) -> list[list[str]]:
     """The headings and the rows. The last column is there only when a run is not counted."""
     if isinstance(table, Grid):
         return table.cells
-    headings = [*HEADINGS[:5], *(metric.title for metric in table.metrics), *HEADINGS[5:]]
-    return [cells[: len(_alignment(table))] for cells in [headings, *map(_row_cells, table.rows)]]
+    validation = ["Validation"] * _is_validated(table)
+    headings = [*HEADINGS[:5], *validation, *(metric.title for metric in table.metrics), *HEADINGS[5:]]
+    rows = (_row_cells(row, bool(validation)) for row in table.rows)
+    return [cells[: len(_alignment(table))] for cells in [headings, *rows]]
+
+
+def _is_validated(table: Table) -> bool:
+    return any(row.validation_mean is not None for row in table.rows)
 
 
 def _alignment(table: Table | Grid) -> str:
     if isinstance(table, Grid):
         return "l" + "r" * (len(table.cells[0]) - 1)
-    return "l" + "r" * (7 + len(table.metrics)) + "l" * any(row.not_counted for row in table.rows)
+    return (
+        "l" + "r" * (7 + _is_validated(table) + len(table.metrics)) + "l" * any(row.not_counted for row in table.rows)
+    )
 
 
-def _row_cells(row: Row) -> list[str]:
+def _row_cells(row: Row, with_validation: bool) -> list[str]:
     return [
         " ".join(row.arm.split()) + (f" ({row.marks})" if row.marks else ""),
         "-" if row.seeds is None else str(row.seeds),
         _spread(row.last_mean, row.last_deviation),
         _spread(row.best_mean, row.best_deviation),
         _difference(row),
+        *[_spread(row.validation_mean, row.validation_deviation)] * with_validation,
         *(_spread(*pair, form=".4g") for pair in row.shown),
         *("-" if count is None else f"{count:,}" for count in (row.parameters, row.macs)),
         _duration(row.train_seconds),

@@ -15,10 +15,14 @@ from .table import Table
 
 CHARTS = {
     "Test accuracy (%)": Metric("eval", "accuracy"),
+    "Validation accuracy (%)": Metric("eval", "validation_accuracy"),
     "Test cross-entropy": Metric("eval", "loss"),
     "Training loss (each arm has its own objective)": Metric("train", "loss"),
     "Teachers kept": Metric("train", "teachers_kept"),
 }
+PAGE_START = (
+    '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+)
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 2em auto;
   padding: 0 1em; overflow-wrap: anywhere }
@@ -36,8 +40,7 @@ figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { fo
 
 def render_page(title: str, table: Table | None, arms: list[Arm], searches: Sequence[RunFolder] = ()) -> str:
     return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{html.escape(title)}</title><style>{STYLE}</style><h1>{html.escape(title)}</h1>"
+        f"{PAGE_START}<title>{html.escape(title)}</title><style>{STYLE}</style><h1>{html.escape(title)}</h1>"
         f"{_trainings(table, arms) if table else ''}{render_searches(searches)}</html>\n"
     )
 

@@ -11,7 +11,7 @@ from framework import RunFolder
 from .arms import marks_of
 from .charts import COLOURS, WIDTH, Curve, chart, stroke
 from .formats import html_table
-from .table import Grid
+from .table import Grid, name_splits
 
 HEADINGS = ("Search", "Pruner", "Rounds", "MACs before", "MACs after", "Parameters before", "Parameters after")
 ROW, NAMES, COUNTS = 15, 190, 70
@@ -31,7 +31,8 @@ def search_table(searches: Sequence[RunFolder]) -> Grid:
             row += [str(end[key]) for key in ("macs", "parameters") for end in ends]
             row += [f"{100 * end['accuracy']:.2f}" for end in ends]
         rows.append(row + ["-"] * (len(rows[0]) - len(row)))
-    return Grid(rows, "Test accuracy in percent, before the search and after it, without any fine-tuning.")
+    scored = name_splits([folder.summary() for folder in searches if folder.status() == "finished"], "test")
+    return Grid(rows, f"Accuracy on {scored} in percent, before the search and after it, without any fine-tuning.")
 
 
 def render_searches(searches: Sequence[RunFolder]) -> str:

@@ -2,10 +2,13 @@
 
 import collections
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from ..sweeps.manifest import validates
 from .arms import MARKS, Arm
 from .intervals import half_width
 from .metrics import Metric
@@ -32,6 +35,8 @@ class Row:
     train_seconds: float | None
     not_counted: str
     marks: str
+    validation_mean: float | None = None
+    validation_deviation: float | None = None
     # The mean and the deviation of each metric that was asked for.
     shown: list[tuple[float | None, float | None]] = field(default_factory=list)
 
@@ -52,16 +57,37 @@ class Grid:
 
 
 def make_table(arms: list[Arm], baseline: Arm, metrics: Sequence[Metric] = ()) -> Table:
-    choosers = sorted({_chooser(arm) for arm in arms if arm.identity})
+    summaries = [folder.summary() for arm in arms for folder in arm.finished.values()]
+    rows = [replace(_row(arm, baseline), shown=[_last_values(arm, metric) for metric in metrics]) for arm in arms]
     caption = (
-        "Test accuracy in percent, as mean and sample deviation over the finished seeds. "
-        f"The best epoch is chosen on {' or, without any, on '.join(choosers) or 'the test set'}. "
-        "The difference is of last epochs, paired by seed, with Student's 95% interval."
+        f"Accuracy on {name_splits(summaries, 'test')} in percent, as mean and sample deviation over the finished "
+        "seeds. The difference is of last epochs, paired by seed, with Student's 95% interval. "
     )
+    if validated := [summary for summary in summaries if validates(summary["final"])]:
+        rows.sort(key=lambda row: (row.validation_mean is None, -(row.validation_mean or 0)))
+        caption += (
+            f"Validation is the last epoch's accuracy on {name_splits(validated, 'validation')}, which ranks the arms "
+            "and chooses the best epoch."
+        )
+    if len(validated) < len(summaries):
+        caption += " Without validation rows, the best epoch is the last."
+    caption = " ".join(caption.split())
     caption += " A further metric is its last logged value." if metrics else ""
     caption += "".join(f" {meaning}" for mark, meaning in MARKS.items() if any(mark in arm.marks for arm in arms))
-    rows = [replace(_row(arm, baseline), shown=[_last_values(arm, metric) for metric in metrics]) for arm in arms]
     return Table(rows + _teacher_rows(arms, len(metrics)), caption, metrics)
+
+
+def name_splits(summaries: list[dict[str, Any]], role: str) -> str:
+    """The rows that these runs had in a role, "test" or "validation"."""
+    stated = (summary.get("splits", {}).get(role) for summary in summaries)
+    names = {
+        f"the {each['examples']:,} images of the split {re.sub(r'[^A-Za-z0-9]+', ' ', each['name'])}"
+        + f" ({each['copies']:,} of them copies of training images)" * bool(each["copies"])
+        if each
+        else f"the {role} split"
+        for each in stated
+    }
+    return " or ".join(sorted(names)) or f"the {role} split"
 
 
 def _last_values(arm: Arm, metric: Metric) -> tuple[float | None, float | None]:
@@ -89,14 +115,11 @@ def _teacher_rows(arms: list[Arm], columns: int) -> list[Row]:
     return rows
 
 
-def _chooser(arm: Arm) -> str:
-    return "held-out data" if arm.identity["holdout"] or "validation_data" in arm.identity else "the test set"
-
-
 def _row(arm: Arm, baseline: Arm) -> Row:
     summaries = [folder.summary() for folder in arm.finished.values()]
-    last, reference = _accuracies(arm, "final"), _accuracies(baseline, "final")
-    best = list(_accuracies(arm, "best").values())
+    last, reference = _accuracies(arm), _accuracies(baseline)
+    best = [100 * each["best" if validates(each["final"]) else "final"]["accuracy"] for each in summaries]
+    validation = [100 * each["final"]["validation_accuracy"] for each in summaries if validates(each["final"])]
     gains = [] if arm is baseline else [last[seed] - reference[seed] for seed in last if seed in reference]
     return Row(
         arm=arm.name,
@@ -119,11 +142,13 @@ def _row(arm: Arm, baseline: Arm) -> Row:
             for state, count in sorted(collections.Counter(arm.others).items())
         ),
         marks=", ".join(f"{count} {mark}" for mark, count in sorted(collections.Counter(arm.marks).items())),
+        validation_mean=_mean(validation),
+        validation_deviation=statistics.stdev(validation) if len(validation) > 1 else None,
     )
 
 
-def _accuracies(arm: Arm, which: str) -> dict[int, float]:
-    return {seed: 100 * folder.summary()[which]["accuracy"] for seed, folder in arm.finished.items()}
+def _accuracies(arm: Arm) -> dict[int, float]:
+    return {seed: 100 * folder.summary()["final"]["accuracy"] for seed, folder in arm.finished.items()}
 
 
 def _mean(values: list[float]) -> float | None:

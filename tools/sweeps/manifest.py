@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from framework import InputError, RunFolder, locked, read_json, write_json
+from framework import InputError, RunFolder, locked, read_json, without_secrets, write_json
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,25 @@ class Run:
     def detail(self) -> str:
         state = self.state()
         if state == "finished":
-            return f"last accuracy {self.folder.summary()['final']['accuracy']:.2%}"
+            final = self.folder.summary()["final"]
+            chosen_on = f"validation accuracy {final['validation_accuracy']:.2%}, " if validates(final) else ""
+            return f"{chosen_on}test accuracy {final['accuracy']:.2%}"
         if state in ("failed", "diverged"):
             return f"see {self.log_file}"
         line, _ = self.folder.last_metrics()
         return f"step {line['step']}" if line else ""
 
 
+def validates(evaluation: dict[str, Any]) -> bool:
+    """Whether it has validation metrics of other rows than those that it reports."""
+    return "validation_loss" in evaluation and evaluation["validation_loss"] != evaluation["loss"]
+
+
 def read_manifest(root: Path) -> list[Run]:
     file = root / "sweep.json"
     try:
-        entries = read_json(file)["runs"] if file.is_file() else []
+        stored: Any = read_json(file) if file.is_file() else {"format_version": 1, "runs": []}
+        entries, _ = stored["runs"], stored["format_version"]
         return [Run(run["arm"], run["seed"], RunFolder(root / run["folder"]), tuple(run["flags"])) for run in entries]
     except (LookupError, TypeError):
         raise InputError(
@@ -63,4 +72,4 @@ def record_runs(root: Path, runs: list[Run]) -> None:
             {"arm": run.arm, "seed": run.seed, "folder": str(run.folder.path.relative_to(root)), "flags": run.flags}
             for run in by_folder.values()
         ]
-        write_json(root / "sweep.json", {"format_version": 1, "runs": entries})
+        write_json(root / "sweep.json", without_secrets({"format_version": 1, "runs": entries}))

@@ -20,6 +20,7 @@ def submit(runs: list[Run], root: Path, options: str, parallel: int | None, envi
     # Named by its contents, so that a later submission never changes what a queued task will run.
     script = root / "slurm" / f"array-{digest(cases)[:8]}.sh"
     with atomic(script) as partial:
+        partial.touch(0o600)  # Its flags may hold a password.
         partial.write_text(f'#!/bin/bash\ncase "$SLURM_ARRAY_TASK_ID" in\n{cases}esac\n', errors="surrogateescape")
     array = f"--array=0-{len(runs) - 1}" + (f"%{parallel}" if parallel else "")
     output = f"--output={str(script.parent).replace('%', '%%')}/%A_%a.out"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...base.errors import InputError
 from ...base.files import digest, file_digest, write_json
+from ...base.secrets import without_secrets
 from ...base.versions import CONFIG, IDENTITY
 from ...config.options import FingerprintedByPlugin, Incidental, Option
 from ...config.reads import present_digest
@@ -164,4 +165,4 @@ def _present(reads: Mapping[str, str]) -> dict[str, str]:
 
 
 def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
+    return without_secrets(json.loads(json.dumps(value, default=str)))

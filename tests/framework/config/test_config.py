@@ -79,15 +79,23 @@ def test_bad_settings_are_refused_before_anything_is_written(overrides, fragment
     assert not Path("run").exists()
 
 
-def test_switching_a_plugin_changes_as_little_as_possible(notes):
+def test_a_switch_keeps_the_recipe_and_drops_the_old_methods_options(notes):
     config = tiny(optimizer={"name": "nesterov", "momentum": 0.5}, loss={"name": "kd", "temperature": 2}, teacher=BANK)
     sam = resolve_config(config, {"optimizer.rho": "0.1", "optimizer.name": "sam"})
-    assert sam["optimizer"] == {"name": "sam", "rho": 0.1, "adaptive": False, "base": config["optimizer"]}
+    assert sam["optimizer"] == {"name": "sam", "rho": 0.1, "base": config["optimizer"]}
     assert resolve_config(sam, {"optimizer.name": "nesterov"})["optimizer"] == config["optimizer"]
-    assert resolve_config(config, {"loss.name": "dkd"})["loss"]["temperature"] == 2
+    smoothed = config | {"loss": config["loss"] | {"label_smoothing": 0.1}}
+    for name, temperature in (("dkd", 4), ("crd", 0.07), ("kd", 2)):
+        loss = resolve_config(smoothed, {"loss.name": name})["loss"]
+        assert (loss["temperature"], loss["label_smoothing"]) == (temperature, 0.1)
+    for name in ("asam", "gsam", "look_sam"):
+        own = resolve_config(config, {"optimizer.name": name})["optimizer"]
+        assert resolve_config(sam, {"optimizer.name": name})["optimizer"] == own and own["base"] == config["optimizer"]
+    slow = resolve_config(config, {"schedule.name": "cosine"})
+    assert slow["schedule"]["learning_rate"] == config["schedule"]["learning_rate"]
     plain = resolve_config(config, {"loss.name": "cross_entropy"})
     assert plain["teacher"] is None and "temperature" not in plain["loss"]
-    assert "drops, the file's temperature" in notes() and "teacher is skipped" in notes()
+    assert "drops the file's temperature" in notes() and "teacher is skipped" in notes()
     with refused("loss.temprature"):
         resolve_config(config | {"loss": {"name": "kd", "temprature": 2}}, {"loss.name": "cross_entropy"})
 

@@ -58,13 +58,13 @@ def test_an_interrupted_bank_resumes(networks):
     read.clear()
     framework.make_bank(experiment, networks, Path("bank.npy"), scan="off")
     assert min(read) in (5000, 10_000)  # It is written in pieces of 5,000 rows, and the last piece again.
-    framework.make_bank(experiment, networks, Path("whole.npy"))
+    framework.make_bank(experiment, networks, Path("whole.npy"), scan="off")
     assert Path("bank.npy").read_bytes() == Path("whole.npy").read_bytes()
 
 
 def test_a_mutated_bank_of_ours_is_read_right_or_refused(networks):
     experiment, rows = framework.Experiment(tiny()), np.arange(64)
-    framework.make_bank(experiment, networks, Path("bank.npy"))
+    framework.make_bank(experiment, networks, Path("bank.npy"), scan="off")
     expected, refusals = np.load("bank.npy"), 0
     for number, data in enumerate(mutations(Path("bank.npy").read_bytes(), seed=1, count=300)):
         Path(f"{number}.npy").write_bytes(data)

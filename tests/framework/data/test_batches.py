@@ -59,17 +59,18 @@ def test_a_mix_gives_each_label_its_share_of_the_pixels(mix):
 
 
 def test_with_a_holdout_the_best_epoch_is_chosen_without_the_test_set():
-    summary = framework.train(small(holdout=0.25, epochs=8, schedule={"name": "constant", "learning_rate": 0.3}), "run")
+    summary = framework.train(small(holdout=16, epochs=8, schedule={"name": "constant", "learning_rate": 0.3}), "run")
     validation, steps = logged("run", "eval", "validation_accuracy"), logged("run", "eval", "step")
     assert summary["steps"] == 8 * 3
     assert summary["best"]["step"] == max(zip(validation, steps, strict=True))[1]
     assert summary["best"]["step"] != max(zip(logged("run", "eval", "accuracy"), steps, strict=True))[1]
 
 
-def test_subsets(notes):
+def test_subsets():
     split = framework.ArraySplit(DATA["x_train"], np.arange(64) // 8)
-    assert choose_rows(split, 0, 10).train.tolist() == list(range(10))
-    assert "only 2 of the 8 classes" in notes()
+    assert choose_rows(split, 0, 16).train.tolist() == [row for row in range(64) if row % 8 < 2]
+    uneven = framework.ArraySplit(DATA["x_train"], np.repeat([0, 1, 2], [32, 24, 8]))
+    assert np.bincount(uneven.labels[choose_rows(uneven, 0, 16).train]).tolist() == [8, 6, 2]
     train, held_out = choose_rows(split, 0.5, 0)
     assert sorted([*train, *held_out]) == list(range(64)) and len(set(split.labels[held_out])) == 8
     for holdout, first in ((64, 0), (0.001, 0), (2.5, 0), (8, 57)):

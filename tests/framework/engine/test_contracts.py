@@ -11,7 +11,7 @@ import tensorflow as tf
 import framework
 from framework import Loss, label_loss, on_views, register
 from framework.contracts import MicroBatchDraws
-from tests.support import DATA, command, documented, group, logged, refused, saved, small, tiny
+from tests.support import BANK, DATA, command, documented, group, logged, refused, saved, small, tiny
 
 
 def in_order(**changes):
@@ -105,11 +105,11 @@ def test_a_peer_that_would_be_a_twin_is_refused():
         framework.check(tiny(loss="mutual"))
 
 
-def test_a_layer_that_the_loss_forgot_to_list_is_named(notes):
+def test_a_layer_that_the_loss_forgot_to_list_is_refused():
     dense = keras.layers.Dense(1, name="forgotten")
     register("loss", "careless")(lambda: Loss(lambda batch: {"loss": dense(batch.logits)[:, 0, 0]}))
-    framework.check(tiny(loss="careless"))
-    assert "forgotten" in notes() and "not among its modules" in notes()
+    with refused("the loss careless", "forgotten", "not among its modules"):
+        framework.check(tiny(loss="careless"))
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -117,7 +117,7 @@ def test_a_network_that_is_not_listed_runs_in_inference_mode(listed):
     @register("loss")
     def judged():
         critic = keras.Sequential([keras.Input([10]), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)])
-        noise = keras.layers.GaussianNoise(1.0)
+        critic.trainable, noise = False, keras.layers.GaussianNoise(1.0)
 
         def terms(batch):
             ones = tf.ones_like(batch.labels)
@@ -274,3 +274,48 @@ def test_every_loss_runs_on_a_resnet_with_no_option_set():
     for name in sorted(documented("loss")):
         plan = framework.check(tiny(model={"name": "resnet", "depth": 8}, loss=name, teacher="ema", batch_size=4))
         assert plan["config"]["loss"]["name"] == name
+
+
+def test_a_loss_that_reads_a_teacher_must_ask_for_one():
+    framework.register("loss", "mine")(lambda: Loss(lambda batch: {"loss": batch.teacher.logits[:, 0, 0, 0]}))
+    with refused("the loss mine", "without asking for a teacher"):
+        framework.check(tiny(loss="mine", teacher=BANK))
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:, 1:], lambda x: x[..., :1], lambda x: x[:, : tf.argmax([0, 1])]])
+def test_views_of_another_shape_are_refused_before_training(change):
+    framework.register("augmentation", "mine")(lambda: framework.Augmentation(lambda images, _: change(images)))
+    framework.register("mix", "mine")(lambda: lambda images, *_: (change(images), tf.ones(images.shape[0])))
+    for kind in ("augmentation", "mix"):
+        with refused(f"the {kind} mine", "shape"):
+            framework.check(tiny(**{kind: "mine"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rkd", "pkt", "similarity", "dist"])
+def test_a_micro_batch_must_hold_whole_groups_and_its_size_then_changes_no_relation(name):
+    layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(8, name="pool")]
+    model = keras.Sequential([keras.Input(DATA["x_train"].shape[1:]), *layers, keras.layers.Dense(10)])
+    model.save("teacher.keras")
+    start = {"model": "pretrained", "init_from": "teacher.keras", "new_head": True}
+    teacher = {"name": "online", "sources": ["teacher.keras"], "scan": False}
+    loss = {"name": name} | ({"feature": "pool"} if name == "similarity" else {})
+    config = tiny(**start, loss=loss, teacher=teacher, micro_batch_size=8, augmentation="crop_flip")
+    with refused(f"the loss {name}", "groups of 16", "--config.micro_batch_size=16"):
+        framework.check(config)
+    for size in (8, 16):
+        changes = {"loss": loss | {"group_size": 8}, "micro_batch_size": size}
+        framework.train(config | changes, f"run{size}", stop_at_step=3)
+    assert logged("run8") == pytest.approx(logged("run16"), rel=1e-5)
+
+
+@pytest.mark.parametrize("changes", [{}, {"optimizer": "sam", "ema_decay": 0.5}])
+def test_weight_constraints_hold(changes):
+    def constrained(dataset):
+        dense = keras.layers.Dense(10, kernel_constraint="unit_norm", bias_constraint="non_neg")
+        return keras.Sequential([keras.Input(dataset.image_shape), keras.layers.Flatten(), dense])
+
+    framework.register("model")(constrained)
+    framework.train(tiny(model="constrained", epochs=1, **changes), "run")
+    kernel, bias = framework.load_network("run").get_weights()
+    assert np.linalg.norm(kernel, axis=0) == pytest.approx(1, abs=1e-5) and bias.min() >= 0 < bias.max()

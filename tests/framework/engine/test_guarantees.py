@@ -18,17 +18,18 @@ from tests.support import (
     without_timing,
 )
 
-ON_STAGE1 = {"feature": "stage1"}
+ON_STAGE1, IN_GROUPS = {"feature": "stage1"}, {"group_size": 4}
 LOSSES = {
-    **{name: {} for name in ("cross_entropy", "multi_view_kd", "kd", "dkd", "dist", "mutual")},
+    **{name: {} for name in ("cross_entropy", "multi_view_kd", "kd", "dkd", "mutual")},
+    "dist": IN_GROUPS,
     "attention_transfer": {"features": ["stage1"]},
-    "fitnet": ON_STAGE1 | {"hint_weight": 1.0, "adapter": "mdistiller"},
+    "fitnet": ON_STAGE1 | {"hint_weight": 1.0},
     "review_kd": {"features": ["stage1"], "warmup_epochs": 1},
     "crd": ON_STAGE1 | {"negatives": 16, "size": 8, "temperature": 0.5},
-    "rkd": ON_STAGE1,
-    "pkt": ON_STAGE1,
-    "similarity": ON_STAGE1 | {"similarity_weight": 30},
-    "sum": {"first": "kd", "second": {"name": "fitnet", "hint_weight": 1.0} | ON_STAGE1},
+    "rkd": ON_STAGE1 | IN_GROUPS,
+    "pkt": ON_STAGE1 | IN_GROUPS,
+    "similarity": ON_STAGE1 | IN_GROUPS | {"similarity_weight": 30},
+    "sum": {"first": "kd", "second": {"name": "fitnet", "hint_weight": 1.0, "adapter": "linear"} | ON_STAGE1},
 }
 OPTIMIZERS = {
     **{name: {} for name in ("sgd", "nesterov", "scheduled_momentum", "adamw", "sam", "asam", "gsam")},

@@ -49,9 +49,9 @@ def test_every_method_together_on_any_split_with_and_without_xla(online):
 def test_the_adapter_is_trained_and_checkpointed_but_not_exported(online):
     config = small(loss={"name": "fitnet", "feature": "stage1", "hint_weight": 1.0}, teacher=online, ema_decay=0.5)
     framework.train(config, "run", stop_at_step=0)
-    before = saved("run")["loss/kernel0"]
+    before = saved("run")["loss/adapter0/adapter/conv/kernel"]
     summary = framework.train(config, "run")
-    assert np.abs(saved("run")["loss/kernel0"] - before).max() > 1e-3
+    assert np.abs(saved("run")["loss/adapter0/adapter/conv/kernel"] - before).max() > 1e-3
     assert summary["weights_sha256"] == framework.train(config, "unbroken")["weights_sha256"]
     exported = framework.Network(framework.load_network("run"))
     assert summary["parameters"] == exported.parameters == 3 * 3 * 3 * 4 + 2 * 4 + 144 * 10 + 10

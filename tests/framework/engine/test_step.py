@@ -32,10 +32,10 @@ def test_sam_moves_the_statistics_once():
             assert np.array_equal(plain[name], sam[name]) == ("moving" in name), name
 
 
-@pytest.mark.parametrize("adaptive", [False, True])
-def test_a_zero_gradient_stays_finite(adaptive):
+@pytest.mark.parametrize("optimizer", ["sam", "asam"])
+def test_a_zero_gradient_stays_finite(optimizer):
     register("loss", "flat")(lambda: Loss(lambda batch: {"loss": 0 * batch.logits[:, 0, 0]}))
-    assert not group(after(2, tiny(loss="flat", optimizer={"name": "sam", "adaptive": adaptive})), "model").any()
+    assert not group(after(2, tiny(loss="flat", optimizer=optimizer)), "model").any()
 
 
 def test_clipping_scales_the_mean_gradient_to_the_norm():
@@ -58,12 +58,13 @@ def test_weight_decay_can_spare_norms_and_biases(optimizer):
     assert np.array_equal(spared[kernel], every[kernel]) and not np.allclose(every[kernel], none[kernel])
 
 
-def test_the_average_is_what_is_evaluated_and_exported():
-    config = small(ema_decay=0.5, epochs=1, checkpoint_every_steps=1, keep_checkpoints=9)
+@pytest.mark.parametrize(("warmup", "decays"), [(True, [0.1, 2 / 11, 0.25, 0.3]), (False, [0.3] * 4)])
+def test_the_average_is_what_is_evaluated_and_exported(warmup, decays):
+    config = small(ema_decay=0.3, ema_warmup=warmup, epochs=1, checkpoint_every_steps=1, keep_checkpoints=9)
     final, average = framework.train(config, "run")["final"], None
-    for path in sorted(Path("run/checkpoints").iterdir()):
+    for path, decay in zip(sorted(Path("run/checkpoints").iterdir()), [None, *decays], strict=True):
         weights = group(dict(np.load(path)), "model")
-        average = weights if average is None else (average + weights) / 2
+        average = weights if average is None else decay * average + (1 - decay) * weights
     np.testing.assert_allclose(group(saved("run"), "ema"), average, atol=1e-6)
     for which, key in (("final", "loss"), ("ema", "loss"), ("last", "raw_loss")):
         logits = framework.load_network("run", which)(DATA["x_test"].astype("float32"))

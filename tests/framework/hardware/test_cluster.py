@@ -62,7 +62,8 @@ def assert_like_one_process(config):
 
 @pytest.mark.slow
 def test_two_workers_train_a_teacher_and_a_student_as_one_process_does(workers, monkeypatch):
-    config = kd_sam(teacher={"name": "snapshots", "experiment": small(epochs=1, micro_batch_size=4), "count": 2})
+    weak = {"experiment": small(epochs=1, micro_batch_size=4), "count": 2, "scan": False}
+    config = kd_sam(teacher={"name": "snapshots"} | weak)
     chief, other = map(finish, workers(config, "--config.replicas=2"))
     assert json.loads(chief.stdout)["steps"] == 12 and other.stdout == other.stderr == ""
     assert set(logged("run", key="replicas")) == {4}

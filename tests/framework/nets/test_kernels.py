@@ -9,11 +9,17 @@ from framework.nets.precision import pinned_layers
 from tests.support import tiny
 
 
+class OwnConvolution(keras.layers.Conv2D):
+    def call(self, inputs):
+        return tf.nn.conv2d(inputs, self.kernel, self.strides, self.padding.upper())
+
+
 @pytest.mark.parametrize("channels", [1, 3, 7, 8, 15, 16])
 @pytest.mark.parametrize(("size", "stride", "padding"), [(32, 2, "same"), (7, 2, "valid"), (9, 3, "same")])
-def test_the_filter_gradient_of_a_strided_projection(channels, size, stride, padding):
+@pytest.mark.parametrize("kind", [keras.layers.Conv2D, OwnConvolution])
+def test_the_filter_gradient_of_a_strided_projection(channels, size, stride, padding, kind):
     pixels, generator = keras.Input((size, size, channels)), np.random.default_rng(0)
-    network = framework.Network(keras.Model(pixels, keras.layers.Conv2D(5, 1, stride, padding, use_bias=False)(pixels)))
+    network = framework.Network(keras.Model(pixels, kind(5, 1, stride, padding, use_bias=False)(pixels)))
     images = generator.normal(size=(8, size, size, channels)).astype(np.float32)
     seen = images[:, ::stride, ::stride]
     slopes = generator.normal(size=(*seen.shape[:3], 5)).astype(np.float32)

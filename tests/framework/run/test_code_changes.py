@@ -104,7 +104,12 @@ def test_a_cached_teacher_is_trained_again_for_a_change_of_its_own_code_only(not
     Path("my_loss.py").write_text(
         "from framework import register\nregister('schedule', 'other')(lambda: lambda step: 0.1)"
     )
-    teacher = {"name": "snapshots", "count": 1, "experiment": {"model": "own", "batch_size": 16, "epochs": 1}}
+    teacher = {
+        "name": "snapshots",
+        "count": 1,
+        "experiment": {"model": "own", "batch_size": 16, "epochs": 1},
+        "scan": False,
+    }
     config = tiny(plugins=["my_plugins.py", "my_loss.py"], schedule="other", loss="kd", teacher=teacher)
 
     def teachers_trained(workdir, **options):

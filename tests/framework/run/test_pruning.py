@@ -65,7 +65,7 @@ def test_the_saved_statistics_are_those_of_the_cut_network(config, search):
     np.testing.assert_allclose(last.moving_mean.numpy(), given.mean((0, 1, 2)), atol=0.1 * given.std())
 
 
-def test_the_bank_holds_interim_networks_best_first_and_teaches_any_fine_tuning(config, search, notes):
+def test_the_bank_holds_interim_networks_best_first_and_teaches_any_fine_tuning(config, search):
     teachers, bank = search.summary()["teachers"], np.load(search.bank_file)
     losses = [search.summary()["before"]["judging_loss"], *(line["loss"] for line in search.rounds())]
     assert [each["loss"] for each in teachers] == sorted(losses[each["round"]] for each in teachers)
@@ -81,10 +81,9 @@ def test_the_bank_holds_interim_networks_best_first_and_teaches_any_fine_tuning(
     tuning = framework.resolve_config(framework.load_config("experiments/ekg_prune.py"), flags)
     summary = framework.train(tuning, "tuned")
     assert summary["macs"] == search.summary()["after"]["macs"] and summary["final"]["accuracy"] > 0.95
-    assert "--mode=prune" not in notes()
     assert framework.train(tuning | {"pruner": "l1"}, "tuned") == summary
-    framework.check(tuning | {"pruner": "l1"})
-    assert "--mode=prune" in notes()
+    with refused("has not been pruned", "--mode=prune"):
+        framework.check(tuning | {"init_from": config["init_from"]})
 
 
 def assert_same(folder, search):

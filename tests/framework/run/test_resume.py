@@ -81,10 +81,12 @@ def test_the_time_limit_stops_and_elapsed_time_saves():
 
 
 def test_the_last_few_and_the_best_are_kept():
-    schedule = {"name": "constant", "learning_rate": 0.3}
-    summary = framework.train(small(epochs=30, keep_checkpoints=2, schedule=schedule), "run")
-    assert summary["best"]["step"] == max(zip(logged("run", "eval", "accuracy"), range(4, 999, 4), strict=False))[1]
-    assert summary["best"]["step"] < 116 and steps_saved() == [summary["best"]["step"], 116, 120]
+    # The last epochs climb the loss, so they are not the best on any CPU.
+    framework.register("schedule", "turning")(lambda: lambda step: 0.05 if step < 81 else -0.5)
+    summary = framework.train(small(epochs=30, holdout=16, keep_checkpoints=2, schedule="turning"), "run")
+    scores = logged("run", "eval", "validation_accuracy")
+    assert summary["best"]["step"] == max(zip(scores, range(3, 91, 3), strict=True))[1]
+    assert summary["best"]["step"] < 87 and steps_saved() == [summary["best"]["step"], 87, 90]
 
 
 @pytest.mark.slow

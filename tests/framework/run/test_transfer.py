@@ -93,7 +93,8 @@ def test_predictions_are_those_of_evaluation_and_names_stay_text():
     for split in ("train", "val"):
         for number, name in enumerate(["=1+1", "007", "cat"] * 2):
             Path("photos", split, name).mkdir(parents=True, exist_ok=True)
-            Path("photos", split, name, f"{number}.jpg").write_bytes(encoded(picture(number, 30 + number, 41), "JPEG"))
+            photo = picture(number + len(split), 30 + number, 41)
+            Path("photos", split, name, f"{number}.jpg").write_bytes(encoded(photo, "JPEG"))
     dataset = {"name": "image_folder", "data_dir": "photos", "image_size": 8}
     loss = framework.train(tiny(dataset=dataset, batch_size=3), "run")["final"]["loss"]
     Path("@odd, name.png").write_bytes(encoded(picture(0)))

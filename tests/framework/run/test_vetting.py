@@ -65,7 +65,7 @@ def test_a_run_that_has_begun_still_resumes(notes):
     framework.train(config | {"teacher": config["teacher"] | {"scan": False}}, "run", stop_at_step=1)
     framework.check(config, "run")
     assert framework.train(config, "run")["steps"] == 6
-    assert "is near chance" in notes()
+    assert "scores 8.3%" in notes()
 
 
 def test_a_run_that_has_begun_is_stopped_by_classes_in_another_order():
@@ -76,10 +76,11 @@ def test_a_run_that_has_begun_is_stopped_by_classes_in_another_order():
 
 
 @pytest.mark.slow
-def test_a_bank_of_ours_is_judged_when_it_is_made_and_when_it_is_used(notes):
+def test_a_bank_of_ours_is_judged_when_it_is_made_and_when_it_is_used():
     base = tiny(dataset=arrays())
-    framework.make_bank(framework.Experiment(base), [stored(nearest_colour(AS_TEXT))], Path("bank.npy"))
-    assert "sorted as text" in notes()
+    with refused("sorted as text"):
+        framework.make_bank(framework.Experiment(base), [stored(nearest_colour(AS_TEXT))], "bank.npy")
+    framework.make_bank(framework.Experiment(base), "teacher.keras", "bank.npy", scan="off")
     with refused("bank.npy", "sorted as text", "--classes"):
         framework.check(distilling(base["dataset"], path="bank.npy"))
     flags = [config_flag(base), "--output=mended.npy", "teacher.keras"]
@@ -88,14 +89,15 @@ def test_a_bank_of_ours_is_judged_when_it_is_made_and_when_it_is_used(notes):
     assert framework.train(distilling(base["dataset"], path="mended.npy"), "run")["teacher_accuracy"] == [1]
 
 
-def test_only_the_best_of_a_bank_has_to_be_good(notes):
-    base, good, weak = tiny(dataset=arrays()), stored(nearest_colour()), stored(constant(), "weak.keras")
-    framework.make_bank(framework.Experiment(base), [good, weak], Path("a.npy"), scan="off")
-    framework.make_bank(framework.Experiment(base), [weak, good], Path("b.npy"), scan="off")
-    framework.check(distilling(base["dataset"], path="a.npy"))
-    assert "is near chance" in notes()
-    with refused("where chance is"):
-        framework.check(distilling(base["dataset"], path="b.npy"))
+@pytest.mark.parametrize("step", [1, -1])
+def test_no_teacher_of_a_bank_may_be_at_chance(step):
+    base, teachers = tiny(dataset=arrays()), [stored(nearest_colour()), stored(constant(), "weak.keras")][::step]
+    with refused("weak.keras", "where chance is"):
+        framework.make_bank(framework.Experiment(base), teachers, Path("bank.npy"))
+    assert not Path("bank.npy").exists()
+    framework.make_bank(framework.Experiment(base), teachers, Path("bank.npy"), scan="off")
+    with refused(f"teacher {max(step, 0)} of the bank", "where chance is"):
+        framework.check(distilling(base["dataset"], path="bank.npy"))
 
 
 def test_a_sigmoid_that_cannot_be_left_out_is_refused():

@@ -200,6 +200,6 @@ class Block(keras.layers.Layer):
     for step in (1, 2):
         _ = [layers.Conv2D(1, 1) for _ in range(5)]
         names.add(tuple(framework.Network(framework.load_network("start")).weight_names))
-        assert framework.train(config, "run", stop_at_step=step) == {"steps": step}
+        assert framework.train(config | {"pruner": None}, "run", stop_at_step=step) == {"steps": step}
         assert framework.prune(config, "search", stop_at_step=step) == {"rounds": step}
     assert len(names) == 1

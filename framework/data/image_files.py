@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from framework import InputError, log, natural_order, progress
+from ..base.console import log, progress
+from ..base.errors import InputError
+from ..contracts.datasets import natural_order
 
 # A file with one of these endings is meant as an image, so it is an error, never passed over, if it cannot be read.
 IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|bmp|webp|gif|tiff?|heic|avif|p[bgp]m)$", re.IGNORECASE)
 # TIFF is left out, since cameras' raw files begin like it.
 IMAGE_CONTENT = re.compile(rb"\xff\xd8\xff|\x89PNG|BM....\0\0\0\0|RIFF....WEBP|GIF8[79]a", re.DOTALL)
+MAX_FILE_BYTES = 1 << 30
 CLUTTER = re.compile(r"\..*|__MACOSX|@eaDir")
 
 
@@ -29,6 +32,7 @@ class Listing(NamedTuple):
 
 
 def list_images(folder: Path) -> Listing:
+    """Follows links, tells images by their endings or else their contents, and counts what it passes over."""
     listing, passed_over = Listing(folder, [], {}, []), 0
     with progress(f"listing {folder}", None, "files") as advance:
         for entry in visible_entries(folder):
@@ -47,11 +51,12 @@ def list_images(folder: Path) -> Listing:
 
 
 def composed(name: str) -> str:
-    """macOS decomposes accents where other systems do not."""
+    """The name in Unicode's composed form. macOS decomposes accents where other systems do not."""
     return unicodedata.normalize("NFC", name)
 
 
 def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """In natural order, without hidden files and archivers' clutter."""
     try:
         with os.scandir(folder) as entries:
             visible = (entry for entry in entries if not CLUTTER.fullmatch(entry.name))
@@ -60,8 +65,11 @@ def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
         raise InputError(f"cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def read_file(file: str, limit: int) -> bytes:
+def read_image_file(file: str | Path, limit: int | None = None) -> bytes:
+    """The whole file, or its first bytes up to `limit`."""
     try:
+        if limit is None and Path(file).stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{file} is above the limit of 1 GiB for an image. Remove it.")
         with Path(file).open("rb") as stream:
             return stream.read(limit)
     except OSError as error:
@@ -80,4 +88,4 @@ def _files_below(entry: os.DirEntry[str], parents: tuple[str, ...], advance: Cal
 
 
 def _is_image(file: str) -> bool:
-    return bool(IMAGE_NAME.search(file) or (Path(file).is_file() and IMAGE_CONTENT.match(read_file(file, 16))))
+    return bool(IMAGE_NAME.search(file) or (Path(file).is_file() and IMAGE_CONTENT.match(read_image_file(file, 16))))
