@@ -1,19 +1,25 @@
 PYTHON ?= python3
+TORCH ?= torch>=2.6
 BIN := .venv/bin
 
-# CUDA's libraries are installed where there is an NVIDIA driver. GPU=yes or GPU=no overrules that.
-GPU := $(if $(wildcard /proc/driver/nvidia/version)$(shell command -v nvidia-smi),yes,no)
+# CUDA's libraries are installed where there is an NVIDIA driver. A card below compute capability 7.5, such as a V100
+# or a P100, is "old", and needs an earlier cuDNN. GPU=yes, GPU=old or GPU=no overrules what is found.
+OLD_CARDS := $(filter 5.% 6.% 7.0 7.2,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null))
+GPU := $(if $(OLD_CARDS),old,$(if $(wildcard /proc/driver/nvidia/version)$(shell command -v nvidia-smi),yes,no))
 ifeq ($(GPU),yes)
 EXTRAS := dev,gpu
 INSTALLED := .venv/installed-gpu
+else ifeq ($(GPU),old)
+EXTRAS := dev,old-gpu
+INSTALLED := .venv/installed-old-gpu
 else ifeq ($(GPU),no)
 EXTRAS := dev
 INSTALLED := .venv/installed
 else
-$(error GPU is '$(GPU)', but must be yes or no)
+$(error GPU is '$(GPU)', but must be yes, old or no)
 endif
 
-.PHONY: setup run test test-slow test-gpu lint docs
+.PHONY: setup setup-torch run test test-slow test-gpu lint docs
 
 setup: $(INSTALLED)
 
@@ -21,6 +27,11 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
+
+# PyPI's torch would write its own cuDNN and NCCL over TensorFlow's, so it gets another environment.
+setup-torch:
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet '$(TORCH)' numpy
 
 run: setup
 	$(BIN)/python -m framework.main --config=experiments/quickstart.py

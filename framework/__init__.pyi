@@ -23,6 +23,7 @@ from .base.prefetch import prefetched as prefetched
 from .base.quiet import load_tensorflow as load_tensorflow
 from .base.secrets import without_secrets as without_secrets
 from .base.stopping import heartbeat as heartbeat
+from .base.torch import torch_python as torch_python
 from .cli.commands import config_from_flags as config_from_flags
 from .cli.commands import run_command as run_command
 from .config.experiment_files import ExperimentFile as ExperimentFile
@@ -65,9 +66,11 @@ from .contracts.datasets import MAX_CLASSES as MAX_CLASSES
 from .contracts.datasets import ArraySplit as ArraySplit
 from .contracts.datasets import Dataset as Dataset
 from .contracts.datasets import NoSplit as NoSplit
+from .contracts.datasets import Reading as Reading
 from .contracts.datasets import Split as Split
 from .contracts.datasets import count_classes as count_classes
 from .contracts.datasets import natural_order as natural_order
+from .contracts.datasets import several_labels as several_labels
 from .contracts.draws import Draws as Draws
 from .contracts.terms import divergence as divergence
 from .contracts.terms import ensemble_logits as ensemble_logits

@@ -19,7 +19,6 @@ import importlib.metadata
 import os
 import platform
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -52,7 +51,7 @@ flags.DEFINE_integer("rounds", 9, "Turns that each contender takes.", lower_boun
 flags.DEFINE_integer("steps", 4, "Steps a turn. Use 200 or so on a GPU.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_string("data_dir", None, "CIFAR-10, for resources. Default: random images of its size.", flag_values=FLAGS)
 flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg.", flag_values=FLAGS)
-flags.DEFINE_string("torch_python", sys.executable, "The Python that has PyTorch.", flag_values=FLAGS)
+flags.DEFINE_string("torch_python", framework.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -63,7 +62,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("the suite jpeg needs real images. Pass --images=FOLDER.")
     torch = _output_of(FLAGS.torch_python, "-c", "import torch; print(torch.__version__)")
     if "bank" in arguments and not torch:
-        raise InputError("the suite bank needs PyTorch. Run `pip install '.[benchmark]'`, or pass --torch_python.")
+        raise InputError("the suite bank needs PyTorch. Run `make setup-torch`, or pass --torch_python.")
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras")]
     processor, python = in_own_process(_processor), f"Python {platform.python_version()}"
     print(_hardware(processor), python, *versions, f"torch {torch or 'not installed'}", sep="; ")

@@ -1,12 +1,13 @@
-"""Turns an image folder, or Hugging Face's Parquet files, into TFRecord shards that the dataset `imagenet` reads.
+"""Turns an image folder, Parquet files or WebDataset's tars into TFRecord shards that the dataset `imagenet` reads.
 
 python -m tools.make_tfrecords --data_dir=IMAGES --output=SHARDS
 
 IMAGES is anything that the dataset `image_folder` reads, and --config.dataset.OPTION=VALUE sets that dataset's options.
-Its images are shuffled. Parquet files keep their order and their splits' names. Image files are stored as they are,
+Its images are shuffled. Archives keep their order and their splits' names. Image files are stored as they are,
 with the class names in classes.json. The output folder appears whole or not at all.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,19 +19,21 @@ from absl import flags
 import framework
 from framework import InputError, atomic_folder, locked, log, progress, run_command, write_json
 
-from .parquet import ParquetDataset, find_parquet_splits
+from .archives.parquet import Parquet
+from .archives.series import find_series
+from .archives.webdataset import WebDataset
 from .records import make_record, write_shards
 
 IMAGES_PER_SHARD = 1250
 
 FLAGS = flags.FlagValues()
-flags.DEFINE_string("data_dir", None, "A folder of images or of Parquet files.", required=True, flag_values=FLAGS)
+flags.DEFINE_string("data_dir", None, "A folder of images, Parquet files or tars.", required=True, flag_values=FLAGS)
 flags.DEFINE_string("output", None, "A folder that does not exist yet, or is empty.", required=True, flag_values=FLAGS)
 flags.DEFINE_integer("shards", None, "Shards a split. Default: 1,250 images each.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_integer("seed", 0, "Of the shuffle.", lower_bound=0, upper_bound=2**32 - 1, flag_values=FLAGS)
 flags.DEFINE_bool("skip_bad_images", False, "Leave out, and count, images that do not decode.", flag_values=FLAGS)
-flags.DEFINE_string("image_column", "", "Of Parquet files, where they have several.", flag_values=FLAGS)
-flags.DEFINE_string("label_column", "", "Of Parquet files, where they have several.", flag_values=FLAGS)
+flags.DEFINE_string("image_column", "", "Of several: a Parquet column, or an ending in tars.", flag_values=FLAGS)
+flags.DEFINE_string("label_column", "", "A Parquet column, or an ending or a JSON key in tars.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -39,11 +42,11 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("this command takes only the flags that --help lists. Use --data_dir and --output.")
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} exists and is not empty. Choose another --output.")
-    parquet = find_parquet_splits(Path(FLAGS.data_dir).expanduser())
-    if overrides if parquet else FLAGS.image_column or FLAGS.label_column:
-        raise InputError("--image_column and --label_column are for Parquet, and --config.dataset.* for image files.")
+    archives = find_series(Path(FLAGS.data_dir).expanduser())
+    if overrides if archives else FLAGS.image_column or FLAGS.label_column:
+        raise InputError("--image_column and --label_column are for archives, and --config.dataset.* for image files.")
     with locked(output.with_name(f".{output.name}.lock"), wait=False), atomic_folder(output) as partial:
-        names = _write_parquet(parquet, partial) if parquet else _write_image_folder(overrides, partial)
+        names = _write_archives(archives, partial) if archives else _write_image_folder(overrides, partial)
         if names:
             write_json(partial / "classes.json", names)
     log.info("Wrote %s.", output)
@@ -51,8 +54,10 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
 
 def _write_image_folder(overrides: dict[str, str], folder: Path) -> Sequence[str]:
     section = {"name": "image_folder", "data_dir": FLAGS.data_dir, "skip_bad_images": FLAGS.skip_bad_images}
-    config = framework.resolve_config({"dataset": section, "model": "linear"}, overrides)
+    config = framework.resolve_config({"dataset": section | {"crop": "whole"}, "model": "linear"}, overrides)
     dataset = framework.Experiment(config).stored_dataset
+    for objection in dataset.objections:
+        raise InputError(objection)
     # Under these names `imagenet` gives each split the role that it had in the folder.
     splits = (
         {"test": dataset.test, "validation": dataset.validation} if dataset.validation else {"validation": dataset.test}
@@ -63,15 +68,26 @@ def _write_image_folder(overrides: dict[str, str], folder: Path) -> Sequence[str
     return dataset.class_names
 
 
-def _write_parquet(splits: dict[str, list[Path]], folder: Path) -> Sequence[str]:
-    dataset = ParquetDataset(splits, FLAGS.image_column, FLAGS.label_column)
+def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str]:
+    """Each split is read twice, first for its labels alone."""
+    training = splits.get("train") or splits["training"]
+    kind = Parquet if training[0].suffix == ".parquet" else WebDataset
+    archive = kind(training[0], FLAGS.image_column, FLAGS.label_column)
+    counts = {name: archive.count_labels(files) for name, files in splits.items()}
+    known = counts.get("train") or counts.get("training") or collections.Counter()
+    if known.keys() <= {None}:
+        raise InputError(
+            f"{training[0]} has no labelled image. Name the labels with --label_column. If it is a packed folder of "
+            "images, unpack it."
+        )
+    archive.name_classes(known, training[0])
     for name, files in splits.items():
-        labels = dataset.labels(files)
-        if "train" not in name and set(labels) <= {None, -1}:
-            log.info("The split '%s' is left out, since it has no labels.", name)
+        if files is not training and counts[name].keys() <= {None, -1}:
+            log.info("The split '%s' is left out, since its %d images have no labels.", name, counts[name].total())
         else:
-            _write_rows(dataset.examples(files), len(labels), folder, name)
-    return dataset.class_names
+            examples = archive.examples(files, are_texts=any(isinstance(label, str) for label in known))
+            _write_rows(examples, counts[name].total(), folder, name)
+    return archive.class_names
 
 
 def _write_rows(examples: Iterator[tuple[str, bytes, int]], total: int, folder: Path, name: str) -> None:
@@ -87,17 +103,15 @@ def _write_rows(examples: Iterator[tuple[str, bytes, int]], total: int, folder: 
             else:
                 raise InputError(f"{place} cannot be decoded: {problem}. Remove it, or pass --skip_bad_images.")
 
-    if not total:
-        raise InputError(f"the split '{name}' has no row. Download it again.")
     with progress(f"writing {name}", total, "images") as advance:
-        write_shards(folder, name, [records(len(rows)) for rows in _dealt(np.arange(total))])
+        write_shards(folder, name, [records(size) for size in _shard_sizes(total)])
     if skipped:
         log.warning("Skipped %d bad image(s) of %d. The first is %s.", len(skipped), total, skipped[0])
 
 
-def _dealt(rows: np.ndarray) -> list[np.ndarray]:
-    """The rows of each shard."""
-    return np.array_split(rows, min(FLAGS.shards or math.ceil(len(rows) / IMAGES_PER_SHARD), len(rows)))
+def _shard_sizes(total: int) -> list[int]:
+    count = min(FLAGS.shards or math.ceil(total / IMAGES_PER_SHARD), total)
+    return [total // count + (number < total % count) for number in range(count)]
 
 
 def _write_split(split: "framework.Split", folder: Path, name: str) -> None:
@@ -116,7 +130,9 @@ def _write_split(split: "framework.Split", folder: Path, name: str) -> None:
 
     order = np.random.RandomState(FLAGS.seed).permutation(len(split))
     with progress(f"writing {name}", len(split), "images") as advance:
-        write_shards(folder, name, [records(indices) for indices in _dealt(order)])
+        write_shards(
+            folder, name, [records(indices) for indices in np.split(order, np.cumsum(_shard_sizes(len(order)))[:-1])]
+        )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from framework import InputError, StillhouseError, atomic, digest, read_json
+from framework import InputError, RunFolder, StillhouseError, atomic, digest, read_json
 
 MARK = b"Stillhouse, with the class names "
 
@@ -44,6 +44,15 @@ def write_model(model: Any, names: Sequence[str], output: Path) -> None:
         with one_line_on_failure(output):
             model.save(partial := both.enter_context(atomic(output)))
         with zipfile.ZipFile(partial, "a") as archive:
+            archive.writestr(RunFolder.reading_file.name, json.dumps(dict(model.reading)))
+            run, name = model.origin.run, RunFolder.trained_on_file
+            seen = (
+                run.trained_on_file.read_bytes()
+                if run and run.trained_on_file.is_file()
+                else model.origin.carried(name)
+            )
+            if seen:
+                archive.writestr(name.name, seen)
             archive.comment = _mark(names)
     if not names:
         _names_file(output).unlink(missing_ok=True)
@@ -62,7 +71,7 @@ def one_line_on_failure(output: Path) -> Iterator[None]:
 
 
 def _names_file(output: Path) -> Path:
-    return output.with_suffix(".classes.json")
+    return output.resolve().with_suffix(".classes.json")
 
 
 def _mark(names: Sequence[str]) -> bytes:

@@ -24,9 +24,11 @@ from .outputs import begins_with, claim
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The CSV file to write. Default: the standard output.", flag_values=FLAGS)
 flags.DEFINE_integer("top", 5, "How many classes to give for each image.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_integer("image_size", None, "For a model that leaves it open.", 1, 4096, flag_values=FLAGS)
+flags.DEFINE_list("image_size", [], "A side, or HEIGHT,WIDTH. Default: the model's own.", flag_values=FLAGS)
 flags.DEFINE_integer("batch_size", 64, "Images at once.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_integer("bit_depth", None, "The bits in use in images of 16 bits.", 8, 16, flag_values=FLAGS)
+flags.DEFINE_integer(
+    "bit_depth", None, "The bits in use in 16-bit images. Default: the run's.", 8, 16, flag_values=FLAGS
+)
 flags.DEFINE_bool("overwrite", False, "Replace earlier predictions.", flag_values=FLAGS)
 
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
@@ -42,7 +44,9 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         claim(output, FLAGS.overwrite, begins_with(b"file,class_1,probability_1"))
     if overrides:  # --config.plugins may define layers.
         framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
-    predictor = framework.Predictor(source, FLAGS.image_size, FLAGS.batch_size, FLAGS.bit_depth)
+    if len(FLAGS.image_size) > 2 or not all(side.isdecimal() and 0 < int(side) <= 4096 for side in FLAGS.image_size):
+        raise InputError("--image_size takes a side or HEIGHT,WIDTH, each from 1 to 4096.")
+    predictor = framework.Predictor(source, list(map(int, FLAGS.image_size)), FLAGS.batch_size, FLAGS.bit_depth)
     top = min(FLAGS.top, len(predictor.class_names))
     # Classes without names go by their numbers, which may stay numbers.
     names = [name if name == str(number) else _as_text(name) for number, name in enumerate(predictor.class_names)]

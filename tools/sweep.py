@@ -50,7 +50,9 @@ def main(arguments: list[str], overrides: dict[str, str]) -> int:
     if FLAGS.slurm:
         slurm.submit(remaining, root, FLAGS.sbatch, FLAGS.parallel, environment)
         return 0
-    statuses = local.run_all(remaining, FLAGS.parallel, environment)
+    statuses = local.run_all(
+        remaining, sum(run.state() == "finished" for run in set(runs) - set(remaining)), FLAGS.parallel, environment
+    )
     _show_states(root)
     return 1 if set(statuses) - {0, 75} else max(statuses, default=0)
 

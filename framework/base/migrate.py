@@ -24,9 +24,12 @@ Record = dict[str, Any]
 EARLIER_DEFAULTS: dict[str, Record] = {
     "fitnet": {"adapter": "linear"},
     "attention_transfer": {"align": "resize"},
+    "image_folder": {"antialias": False, "split_column": False, "joined_labels": True},
+    "imagenet": {"antialias": False},
     "step": {"round_to_zero": True},
     **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},
 }
+READING_KEYS = ("image_size", "crop", "antialias", "bit_depth")
 _FINGERPRINTS = {
     "the training data": "training_data",
     "the test data": "test_data",
@@ -86,6 +89,11 @@ def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarr
     count = round(holdout * examples) if holdout < 1 else int(holdout)
     held_out = np.sort(np.random.RandomState(0).permutation(examples)[:count])
     return np.delete(np.arange(examples), held_out)[: config["train_examples"] or None], held_out
+
+
+def unrecorded_reading(config: Record) -> Record:
+    """How a run without a reading.json read its images. A bit depth that it found for itself is unknown."""
+    return {key: value for key, value in config["dataset"].items() if key in READING_KEYS}
 
 
 def _upgrade(values: Record, prefix: str) -> set[str]:

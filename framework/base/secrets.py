@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-_IN_USER = re.compile(r"(\w://[^\s/:@'\"]*):[^\s/'\"]*(?=@)")
+_IN_USER = re.compile(r"(\w://[^\s/:@'\"]*):(?!\d+/)[^\s\"]*(?=@)")
 _AS_USER = re.compile(r"(https?://)[^\s/'\"]*@")
 _IN_QUERY = re.compile(
-    r"([?&;][\w-]*(?:password|passwd|pwd|token|secret|key|sig|signature|credential)=)[^\s&;'\"]+", re.I
+    r"((?:[?&;=]|%3B)[\w-]*(?:password|passwd|pwd|token|secret|key|sig|signature|credential)(?:=|%3D))[^\s&;'\"]+", re.I
 )
 
 

@@ -62,6 +62,8 @@ class Section:
 
     kind: str
     default: str | None = None
+    # Whether the file's plugin of this kind moves in here, when a flag switches to the option's owner.
+    adopts: bool = True
 
 
 @dataclass(frozen=True)

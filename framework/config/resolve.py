@@ -156,12 +156,16 @@ def _resolve_keys(
 
 
 def _advice(name: str, options: Mapping[str, Option], prefix: str) -> str:
-    """Points to a section below that has this very option, or else to the nearest name."""
-    for key, option in options.items():
-        section = option.mark(Section)
-        if section and any(name in plugin.options for plugin in plugins_of(section.kind).values()):
-            return f"Did you mean '{prefix}{key}.{name}'?"
-    return suggest(name, options)
+    """Points to the places that have this very option, the sections below first, or else to the nearest name."""
+
+    def within(sections: Mapping[str, Option], start: str) -> list[str]:
+        kinds = {key: mark.kind for key, option in sections.items() if (mark := option.mark(Section))}
+        owners = (key for key in kinds if any(name in each.options for each in plugins_of(kinds[key]).values()))
+        return [f"{start}{key}.{name}" for key in owners if f"{start}{key}." != prefix]
+
+    top = "".join(prefix.rpartition("experiment.")[:2])
+    places = within(options, prefix) or [top + name] * (name in ENGINE_OPTIONS) or within(ENGINE_OPTIONS, top)
+    return f"It belongs at {' or '.join(places)}." if places else suggest(name, options)
 
 
 def _resolve_section(option: Option, written: Any, flags: Any, key: str) -> Config | None:

@@ -8,14 +8,14 @@ from .options import NestedExperiment, Section
 from .registry import Plugin
 
 # These are methods, whose options are their own however alike their names. Only the recipe's options pass on.
-METHODS, OF_THE_RECIPE = ("loss", "optimizer"), ("label_smoothing",)
+METHODS, OF_THE_RECIPE = ("loss", "optimizer", "mix"), ("label_smoothing",)
 # Wrappers that have this option are sharpness-aware, and one takes another's place.
 RADIUS = "rho"
 
 
 def carry_over(old: list[tuple[Plugin, dict[str, Any]]], new: Plugin, key: str) -> dict[str, Any]:
     """The options for `new`. `old` has the file's plugin and those that it wraps, each with its own options."""
-    if slot := new.wrapped_slot:
+    if (slot := new.wrapped_slot) and new.options[slot].mark(Section).adopts:
         wrapped: dict[str, Any] = {}
         for plugin, options in reversed(old):
             if plugin.wrapped_slot and RADIUS in plugin.options.keys() & new.options.keys():

@@ -2,6 +2,7 @@
 
 from .datasets import ArraySplit as ArraySplit
 from .datasets import Dataset as Dataset
+from .datasets import Reading as Reading
 from .datasets import Split as Split
 from .datasets import count_classes as count_classes
 from .draws import Draws as Draws

@@ -5,10 +5,11 @@ import re
 import unicodedata
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -116,6 +117,17 @@ class ArraySplit(Split):
         return f"{self.source}, example {index}"
 
 
+class Reading(NamedTuple):
+    """How image files become pixels. A run records it, and reads other files in the same way."""
+
+    # The centre that is seen without augmentation, as a share of the largest window of the view's shape.
+    crop: float | Literal["whole"] = 0.875
+    # Whether shrinking averages, as in Pillow.
+    antialias: bool = True
+    # The bits in use, if there are images with samples of 16.
+    bit_depth: int | None = None
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The splits, and what a model must know about them. `mean` and `deviation` are per channel, on 0 to 255.
@@ -132,6 +144,7 @@ class Dataset:
     validation: Split | None = None
     # Reasons to refuse a new run on this data, each with its remedy. A run that has begun goes on as it began.
     objections: tuple[str, ...] = ()
+    reading: Reading = Reading()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         for name, split in (("training", self.train), ("test", self.test), ("validation", self.validation)):
@@ -199,6 +212,23 @@ def count_classes(split: Split, first_label: int = 0) -> int:
     if 0 < len(present) < count:
         log.info("%d of the %d classes have no training example.", count - len(present), count)
     return count
+
+
+def several_labels(names: Collection[str], source: object) -> tuple[str, ...]:
+    """An objection to labels of text, if they list several classes to an image."""
+    parts = {name: {*re.findall(r"[^\s,;+]+", name)} for name in names}
+    words, alone = set().union(*parts.values()), {name for name in names if len(parts[name]) == 1}
+    # Classes may have names of several words, but those are seldom classes too, or combine so freely.
+    is_free = len(names) > 2 * len(words) and len(set(map(len, parts.values()))) > 2
+    for name in sorted(names):
+        if re.search(r"\w\s*\|\s*\w|^[\[({].*,.*[])}]$", name) or (
+            name not in alone and (is_free or parts[name] <= alone)
+        ):
+            return (
+                f"{source} gives several labels to an image, such as '{name}', which is not supported. Give each "
+                "image one class. If that is a class of its own, join its words with underscores.",
+            )
+    return ()
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -42,7 +42,7 @@ class TrackedRun:
 
 
 class Tracker(ABC):
-    """Watches a run from a thread of the chief. An exception in any method is only a warning."""
+    """Watches a run from a thread of the chief. A `start` or a `write` that raises is tried again later."""
 
     @abstractmethod
     def start(self, run: TrackedRun) -> None:
@@ -54,3 +54,7 @@ class Tracker(ABC):
 
     def finish(self, summary: Mapping[str, Any] | None) -> None:  # noqa: B027
         """Called when the process is done with the run. A run that has not finished has no summary."""
+
+    def fail(self, error: str) -> None:
+        """Called in place of `finish` when the run has diverged or crashed."""
+        self.finish(None)

@@ -129,7 +129,7 @@ class Batches:
         step, replica = tf.unstack(step_and_replica)
         places = replica * self._share_size + np.arange(self._share_size)
         if self.dataset.train.encoded and not self.augmentation.decodes:
-            images = centre_crop(images, self.dataset.image_shape)
+            images = centre_crop(images, self.dataset.image_shape, self.dataset.reading)
         view_places = tf.reshape(places[:, None] * plan.views + np.arange(plan.views), [-1])
         indices = tf.gather(batch, view_places // plan.views)
         visits = step // plan.steps_per_epoch * plan.views + view_places % plan.views

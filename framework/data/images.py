@@ -1,5 +1,6 @@
 """Decoding image files. The graph knows JPEG, which it crops as it decodes, and PNG; the host converts the rest."""
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,21 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
-from ..contracts import Split
-from .pixels import (
-    CORRUPT,
-    JPEG,
-    MAX_PIXELS,
-    PNG,
-    TOO_LARGE,
-    BadImageError,
-    convert,
-    may_need_converting,
-    read_header,
-    read_picture,
-)
+from ..contracts import Reading, Split
+from . import pixels
+from .jpeg import is_garbled
+from .pixels import CORRUPT, JPEG, MAX_PIXELS, PNG, TOO_LARGE, BadImageError
 
-CENTRE_FRACTION = 0.875
 CONVERTING_THREADS = min(8, os.cpu_count() or 1)
 
 
@@ -41,6 +32,10 @@ class ImageFacts(NamedTuple):
     deep: bool = False
     # The highest sample, or 0 if all pixels are the same. It is -1 for a plain JPEG or PNG, which is not measured.
     peak: int = -1
+    # Its width over its height, once it is upright.
+    aspect: float = 1.0
+    # Whether the problem is one that decoders pass over, and fill in.
+    garbled: bool = False
 
 
 def image_size(image: tf.Tensor) -> tf.Tensor:
@@ -50,25 +45,31 @@ def image_size(image: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(tf.identity(size), [2])
 
 
-def decode_window(image: tf.Tensor, window: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
+def decode_window(
+    image: tf.Tensor, window: tf.Tensor, shape: tuple[int, int, int], antialias: bool = True
+) -> tf.Tensor:
     """The `window` [top, left, height, width] of an encoded image, resized to `shape`, as float32."""
 
     def from_png() -> tf.Tensor:
         return tf.image.crop_to_bounding_box(tf.io.decode_png(image, shape[2]), *tf.unstack(window, 4))
 
-    pixels = tf.cond(_is_jpeg(image), lambda: tf.io.decode_and_crop_jpeg(image, window, shape[2]), from_png)
-    return tf.ensure_shape(tf.image.resize(pixels, shape[:2]), shape)
+    cut = tf.cond(_is_jpeg(image), lambda: tf.io.decode_and_crop_jpeg(image, window, shape[2]), from_png)
+    resize = functools.partial(tf.image.resize, cut, shape[:2])
+    averages = antialias & tf.reduce_any(window[2:] > shape[:2])  # It is slower, and changes nothing in an enlargement.
+    return tf.ensure_shape(tf.cond(averages, lambda: resize(antialias=True), resize), shape)
 
 
-def centre_crop(images: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
-    """Encoded images as evaluation sees them: the central 87.5%, or all of one that already has the right size."""
+def centre_crop(images: tf.Tensor, shape: tuple[int, int, int], reading: Reading = Reading()) -> tf.Tensor:  # noqa: B008
+    """Encoded images as evaluation sees them: their centres, or all of one that already has the right size."""
 
     def crop(image: tf.Tensor) -> tf.Tensor:
         size = image_size(image)
-        scale = CENTRE_FRACTION * tf.reduce_min(tf.cast(size, tf.float32) / shape[:2])
+        if reading.crop == "whole":
+            return decode_window(image, tf.concat([[0, 0], size], 0), shape, reading.antialias)
+        scale = reading.crop * tf.reduce_min(tf.cast(size, tf.float32) / shape[:2])
         extent = tf.maximum(tf.cast(tf.round(scale * shape[:2]), tf.int32), 1)
         extent = tf.where(tf.reduce_all(size == shape[:2]), size, extent)
-        return decode_window(image, tf.concat([(size - extent) // 2, extent], 0), shape)
+        return decode_window(image, tf.concat([(size - extent) // 2, extent], 0), shape, reading.antialias)
 
     return tf.map_fn(crop, images, fn_output_signature=tf.TensorSpec(shape), parallel_iterations=32)
 
@@ -96,32 +97,36 @@ def image_problem(image: bytes) -> str | None:
 
 
 def inspect_image(image: bytes, thorough: bool = True) -> ImageFacts:
-    """Unless `thorough`, a plain JPEG or PNG that ends as it should is judged by its header alone."""
+    """Unless `thorough`, a plain JPEG or PNG that ends as it should is not decoded in full."""
     try:
-        header = read_header(image)
+        header = pixels.read_header(image)
     except BadImageError as error:
         return ImageFacts(_graph_problem(image) if image.startswith((JPEG, PNG)) else str(error))
     if header.plain:
         ends_well = image.endswith(b"\xff\xd9") if image.startswith(JPEG) else image[-8:-4] == b"IEND"
-        return ImageFacts(_graph_problem(image) if thorough or not ends_well else None)
-    try:
-        pixels, as_stored, backed = read_picture(image)
-    except BadImageError as error:
-        return ImageFacts(str(error))
-    peak = 0 if (pixels == pixels[0, 0]).all() else int(pixels.max())
-    problem = _graph_problem(image) if as_stored and thorough else None
-    return ImageFacts(problem, as_stored, header.rotated, backed, pixels.dtype == np.uint16, peak)
+        facts = ImageFacts(_graph_problem(image) if thorough or not ends_well else None, aspect=header.aspect)
+    else:
+        try:
+            values, as_stored, backed = pixels.read_picture(image)
+        except BadImageError as error:
+            return ImageFacts(str(error))
+        peak, (height, width, _) = 0 if (values == values[0, 0]).all() else int(values.max()), values.shape
+        problem = _graph_problem(image) if as_stored and thorough else None
+        facts = ImageFacts(problem, as_stored, header.rotated, backed, values.dtype == np.uint16, peak, width / height)
+    if not facts.problem and image.startswith(JPEG) and is_garbled(image):
+        return facts._replace(problem="its data is truncated or zeroed in part", garbled=True)
+    return facts
 
 
 def _for_the_graph(split: Split, indices: np.ndarray, images: np.ndarray) -> np.ndarray:
     images = np.array(images, object)
     if split.as_stored is None:
-        pending = np.flatnonzero([may_need_converting(image) for image in images])
+        pending = np.flatnonzero([pixels.may_need_converting(image) for image in images])
     else:
         pending = np.flatnonzero(~split.as_stored[indices])
     if len(pending):
         with ThreadPoolExecutor(CONVERTING_THREADS) as pool:
-            converted = pool.map(lambda image: convert(image, split.bit_depth), images[pending])
+            converted = pool.map(lambda image: pixels.convert(image, split.bit_depth), images[pending])
             images[pending] = np.array(list(converted), object)
     return images
 

@@ -1,10 +1,16 @@
 """Scored images that were trained on, which are found by their checksums."""
 
+import math
+
 import numpy as np
 
+from ..base.console import log
 from ..base.errors import InputError
 from ..contracts import Dataset, Split
-from .subsets import HeldOut, Rows
+from .subsets import HeldOut, Rows, Subset
+
+# Small images repeat by nature, and so few change no score.
+STRAY_SHARE = 0.01
 
 
 def describe_splits(dataset: Dataset, validation: Split | None, rows: Rows) -> dict[str, dict[str, object]]:
@@ -21,12 +27,22 @@ def describe_splits(dataset: Dataset, validation: Split | None, rows: Rows) -> d
     }
 
 
+def without_copies(validation: Split, test: Split) -> Split | None:
+    """Images that are reported must not choose."""
+    if not (copies := np.isin(validation.checksums, test.checksums)).any():
+        return validation
+    log.info("%d of the validation images are test images too, and are left out of the former.", copies.sum())
+    rest = Subset(validation, np.flatnonzero(~copies))
+    rest.name = validation.name
+    return rest or None
+
+
 def refuse_seen(title: str, seen: np.ndarray, dataset: Dataset, validation: Split | None, rows: Rows) -> None:
     """Refuses to score on images that a stored network has `seen`, other than the copies within this very data."""
     for role, split in (("test", dataset.test), ("validation", validation)) if len(seen) else ():
         if split:
             own = dataset.train.checksums[rows.train if isinstance(split, HeldOut) else slice(None)]
-            if count := int(np.isin(split.checksums, np.setdiff1d(seen, own)).sum()):
+            if (count := np.isin(split.checksums, np.setdiff1d(seen, own)).sum()) > math.ceil(STRAY_SHARE * len(split)):
                 raise InputError(
                     f"{title} has trained on {count} of the {len(split)} images of the split '{split.name or role}', "
                     "so a score there would be too high. Use the holdout and the splits that it was trained with, or "

@@ -15,7 +15,8 @@ TOO_LARGE = f"it is above the limit of {MAX_PIXELS:,} pixels"
 CORRUPT = "it is truncated or corrupt"
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF")
+_HEIC = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 # Pillow tells neither the depth of a colour PNG nor its low bytes.
 _PNG_DEPTH = slice(24, 25)
 # EXIF comes first in a JPEG, or after one other segment of at most 64 KiB.
@@ -35,6 +36,7 @@ class Header(NamedTuple):
     rotated: bool
     # Whether it is an upright JPEG or PNG of 8 bits without transparency.
     plain: bool
+    aspect: float
 
 
 class Picture(NamedTuple):
@@ -50,7 +52,7 @@ def read_header(file: bytes) -> Header:
     with _opened(file) as image:
         rotated = _orientation(image) != 1
         simple_png = file.startswith(PNG) and not _is_deep_png(file) and not image.has_transparency_data
-        return Header(rotated, not rotated and (file.startswith(JPEG) or simple_png))
+        return Header(rotated, not rotated and (file.startswith(JPEG) or simple_png), image.width / image.height)
 
 
 def read_picture(file: bytes) -> Picture:
@@ -99,7 +101,9 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadImageError(TOO_LARGE) from None
     except UnidentifiedImageError:
-        unknown = "it is not JPEG, PNG, BMP, WebP, GIF, TIFF, PPM or PGM, or is a damaged or rare form of one"
+        if file[4:12] in _HEIC:
+            raise BadImageError("it is HEIC, which must first be converted, as to JPEG with heif-convert") from None
+        unknown = "it is not JPEG, PNG, BMP, WebP, AVIF, GIF, TIFF, PPM or PGM, or is a damaged or rare form of one"
         raise BadImageError(unknown if file else "it is empty") from None
     except Exception:  # A damaged file can make a decoder raise nearly anything.
         raise BadImageError(CORRUPT) from None

@@ -30,7 +30,7 @@ class Inference:
         # Logical CPU devices share their cores, so one serves as well as all.
         self._devices = cluster.devices if cluster.has_gpus else cluster.devices[:1]
         self._decode = tf.function(
-            lambda images: centre_crop(images, dataset.image_shape),
+            lambda images: centre_crop(images, dataset.image_shape, dataset.reading),
             input_signature=[tf.TensorSpec([None], tf.string)],
             autograph=False,
         )

@@ -21,16 +21,15 @@ Instruction = tuple[int, int, int, int]
 SO_ATTACH_FILTER, SO_ATTACH_REUSEPORT_CBPF, SKF_NET_OFF = 26, 51, 2**32 - 0x100000
 LOAD_WORD, AND, JUMP_IF_EQUAL, RETURN = 0x20, 0x54, 0x15, 0x06
 RETURN_0, ACCEPT = (RETURN, 0, 0, 0), (RETURN, 0, 0, 2**32 - 1)
-REMEDY = "List the workers' networks in STILLHOUSE_PEERS, as in 10.1.0.0/16."
 
 
 def allowed_networks(addresses: Sequence[str], timeout: float) -> list[Network]:
-    """Those of STILLHOUSE_PEERS, or else the workers' addresses and those from which this host would call them."""
-    if listed := os.environ.get("STILLHOUSE_PEERS"):
-        try:
-            return [ipaddress.ip_network(each.strip(), strict=False) for each in listed.split(",")]
-        except ValueError as error:
-            raise InputError(f"STILLHOUSE_PEERS cannot be used: {error}. {REMEDY}") from None
+    """The workers' addresses, those from which this host would call them, and the networks of STILLHOUSE_PEERS."""
+    try:
+        entries = os.environ.get("STILLHOUSE_PEERS", "").replace(",", " ").split()
+        listed = [ipaddress.ip_network(each, strict=False) for each in entries]
+    except ValueError as error:
+        raise InputError(f"STILLHOUSE_PEERS cannot be used: {error}. List networks, as in 10.1.0.0/16.") from None
     found, deadline = set(), time.monotonic() + timeout
     for host in {address.rpartition(":")[0].strip("[]") for address in addresses}:
         for family, *_, place in _resolved(host, deadline):
@@ -38,7 +37,7 @@ def allowed_networks(addresses: Sequence[str], timeout: float) -> list[Network]:
             with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
                 probe.connect(place)  # This only looks up the route.
                 found.add(probe.getsockname()[0])
-    return [ipaddress.ip_network(each.partition("%")[0]) for each in sorted(found)]
+    return [ipaddress.ip_network(each.partition("%")[0]) for each in sorted(found)] + listed
 
 
 @contextlib.contextmanager
@@ -71,7 +70,7 @@ def _resolved(host: str, deadline: float) -> list:
             return socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
         except socket.gaierror as error:
             if time.monotonic() > deadline:
-                raise InputError(f"the worker {host} has no address: {error.strerror}. {REMEDY}") from None
+                raise InputError(f"the worker {host} has no address: {error.strerror}. Correct its name.") from None
         heartbeat()
         time.sleep(0.5)
 
@@ -93,7 +92,7 @@ def _attach(own: socket.socket, option: int, program: list[Instruction]) -> None
     try:
         own.setsockopt(socket.SOL_SOCKET, option, struct.pack("HP", len(program), ctypes.addressof(code)))
     except OSError as error:
-        raise InputError(f"the worker's port cannot be closed to other hosts: {error.strerror}. {REMEDY}") from None
+        raise InputError(f"the worker's port cannot be closed to other hosts: {error.strerror}.") from None
 
 
 def _sockets_on(port: int, besides: int) -> Iterator[socket.socket]:

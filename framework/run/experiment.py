@@ -20,7 +20,7 @@ from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, res
 from ..config.settings import INHERITED, Settings
 from ..contracts import Augmentation, Dataset, Loss, Mix, Optimizer, Plan, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
-from ..data.leaks import refuse_seen
+from ..data.leaks import refuse_seen, without_copies
 from ..data.subsets import HeldOut, Rows, choose_rows, lacks_test_split, with_test_split
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
@@ -69,6 +69,7 @@ class Experiment:
         self.settings = Settings(**self.config)
         self.cluster = join_cluster(self.settings.replicas, self.settings.peer_timeout_seconds)
         self.given_dataset, self.begun, self.accept_code_change = dataset, begun, accept_code_change
+        self._loaded: list[Start] = []
         configure_kernels(self.settings.deterministic)
 
     def replace(self, **changes: Any) -> "Experiment":
@@ -97,14 +98,14 @@ class Experiment:
         """To the data and the stored networks. A run that has begun has passed these, or began before them."""
         if self.begun:
             return
-        for objection in filter(None, [*self.dataset.objections, self.start and self.start.objection]):
+        starts = self._starts(is_trained)
+        for objection in filter(None, [*self.dataset.objections, *(start.objection for start in starts)]):
             raise InputError(objection)
-        if self._stored_start:
-            title, fitted = self._stored_start.title, self._stored_start.with_own_head
+        for start in starts:
             if is_trained:
-                refuse_unfinished(self._stored_start.stored)
-            if fitted:
-                vet_pixels(self.inference, self.rows.train, Network(fitted), title)
+                refuse_unfinished(start.stored)
+            if not start.stored.origin.is_ours and (fitted := start.with_own_head):
+                vet_pixels(self.inference, self.rows.train, Network(fitted), start.title)
         for title, seen in self._seen_by_others(is_trained).items():
             refuse_seen(title, seen, self.dataset, self.validation_split, self.rows)
 
@@ -115,17 +116,13 @@ class Experiment:
         return np.unique(np.concatenate([own, *self._seen_by_others(is_trained=True).values()]))
 
     def _seen_by_others(self, is_trained: bool) -> dict[str, np.ndarray]:
-        start, teacher = self._stored_start, self.training_teacher if is_trained else None
-        seen = {start.title: trained_on(start.stored, self.dataset.train)} if start else {}
-        return seen | ({"the teacher": teacher.trained_on} if teacher else {})
+        seen = {start.title: trained_on(start.stored, self.dataset.train) for start in self._starts(is_trained)}
+        return seen | ({"the teacher": teacher.trained_on} if is_trained and (teacher := self.training_teacher) else {})
 
-    @cached_property
-    def _stored_start(self) -> Start | None:
-        """`init_from`, or else a model that its plugin has loaded from a file."""
-        if self.start or not hasattr(model := self.student.model, "origin"):
-            return self.start
-        as_numbered = dataclasses.replace(self.dataset, class_names=model.class_names or self.dataset.class_names)
-        return Start(model, as_numbered, f"the model {model.origin.path}")
+    def _starts(self, is_trained: bool) -> list[Start]:
+        """`init_from`, and the models that plugins have loaded from files."""
+        _ = self.student, is_trained and self.loss
+        return list(filter(None, [self.start, *self._loaded]))
 
     @cached_property
     def stored_dataset(self) -> Dataset:
@@ -150,8 +147,11 @@ class Experiment:
         """The rows that choose, which are never those that are reported. A `holdout` comes before the dataset's."""
         if len(self.rows.held_out):
             return None if lacks_test_split(self.dataset) else HeldOut(self.dataset.train, self.rows.held_out)
-        is_read = not self.begun or "validation_data" in self.begun.identity.fingerprints
-        return self.dataset.validation if is_read else None
+        whole, recorded = self.dataset.validation, self.begun.identity.fingerprints if self.begun else None
+        if not whole or (recorded and "validation_data" not in recorded):
+            return None
+        is_as_begun = recorded and recorded["validation_data"] == whole.fingerprint
+        return whole if is_as_begun else without_copies(whole, self.dataset.test)
 
     @cached_property
     def plan(self) -> Plan:
@@ -240,7 +240,8 @@ class Experiment:
         if teacher:
             recorded = self.begun.identity.fingerprints if self.begun else {}
             is_runs_own = self.begun and recorded.get("teacher", teacher.fingerprint) == teacher.fingerprint
-            kept = recorded.get("teacher_order", "") if is_runs_own else None
+            as_given = " ".join(map(str, range(teacher.count)))
+            kept = recorded.get("teacher_order", as_given) if is_runs_own else None
             self._teacher_order = put_best_first(self.inference, self.rows.train, teacher, kept)
         return teacher
 
@@ -371,7 +372,7 @@ class Experiment:
             "frozen_layers": digest([path for path, layer in layers_by_path(model).items() if not layer.trainable]),
         }
         code, sources = whole_code(plugins, [model, *networks])
-        code["the dataset's statistics"] = digest(dataset.image_shape, dataset.mean, dataset.deviation)
+        code["the dataset's statistics"] = digest(dataset.image_shape, dataset.mean, dataset.deviation, dataset.reading)
         reads, cached_runs = dict(self.reads.seen), sorted(self.reads.cached_runs)
         evaluators = {
             name: digest(options, plugin_digest(find("evaluator", name)))
@@ -410,4 +411,9 @@ class Experiment:
         # A dataset's fingerprint covers all that it reads, and a teacher's its files.
         counts = kind != "dataset" and plugin in plugins_in(self.counted_config)
         with self.reads.watching(files=not plugin.has_fingerprint) if counts else contextlib.nullcontext():
-            return plugin.build(provided, options)
+            built = plugin.build(provided, options)
+        if kind == "model" and hasattr(built, "origin") and built is not self.initial:
+            with contextlib.suppress(InputError):  # It may be a part of a model, and no classifier.
+                self._loaded.append(start := Start(built, self.dataset, f"the model {built.origin.path}"))
+                return built if key.startswith("model.") else start.model
+        return built

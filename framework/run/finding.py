@@ -192,7 +192,7 @@ def _refuse_strangers(folder: RunFolder) -> None:
     results = [folder.metrics_file, folder.summary_file, folder.model_file, folder.bank_file, folder.log_file]
     results += [folder.divergence_file, *list_checkpoints(folder.checkpoints), *folder.snapshots.glob("*.keras")]
     first = [folder.identity_file, folder.classes_file, folder.provenance_file, folder.diff_file, folder.rows_file]
-    first += [folder.trained_on_file, folder.search_file, *folder.path.glob("architecture*.json")]
+    first += [folder.trained_on_file, folder.reading_file, folder.search_file, *folder.path.glob("architecture*.json")]
     for path in filter(Path.exists, [*results, *([] if _is_half_made(folder) else first)]):
         raise InputError(f"{folder.path} holds {path.name}, but no config.json. Choose another --workdir.")
 

@@ -63,9 +63,10 @@ class Loop:
             if self._reporter:
                 self._reporter.close()
 
-    def close(self, summary: dict[str, Any] | None) -> None:
+    def close(self, method: str, outcome: Any) -> None:
+        """Tells the trackers, by their `finish` or their `fail`."""
         if self._tracking:
-            self._tracking.finish(summary)
+            self._tracking.end(method, outcome)
 
     def finish(self) -> dict[str, Any]:
         """Writes the model, and returns the summary."""
@@ -162,7 +163,7 @@ class Loop:
             step = self.progress.step
             line = {"step": step, "epoch": step / self._plan.steps_per_epoch, "split": split} | values
             self._reporter.write(line)
-            self._tracking.write(line)
+            self._tracking.send("write", line)
 
     def _evaluate_if_due(self) -> None:
         progress = self.progress

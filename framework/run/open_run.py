@@ -118,6 +118,8 @@ class OpenRun:
             for path, text in self._descriptions.items():
                 with atomic(path) as partial:
                     partial.write_text(text, encoding="utf-8")
+            reading = {"image_size": experiment.dataset.image_shape[:2]} | experiment.dataset.reading._asdict()
+            write_json(self.folder.reading_file, reading)
             with atomic(self.folder.trained_on_file) as partial:
                 np.save(partial, experiment.trained_on)
             if len(experiment.rows.train) < (examples := len(experiment.dataset.train)):

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 
 from ..base.console import progress
 from ..base.errors import InputError
-from ..contracts import Dataset, Split
+from ..contracts import Dataset, Reading, Split
 from ..data.image_files import read_image_file
 from ..data.images import inspect_image
 from ..engine.inference import Inference
@@ -24,20 +25,28 @@ from .vetting import vet_pixels
 
 
 class Predictor:
-    """The network at `source`. Images get its own size, unless `image_size` gives another.
+    """The network at `source`. It reads image files as its run did, unless an argument says otherwise.
 
-    `bit_depth` is the number of bits in use in images with samples of 16 bits. Without it, those are refused.
+    `image_size` is a side, or a height and a width. `bit_depth` is the number of bits in use in images with samples
+    of 16 bits, which are refused while it is unknown.
     """
 
     def __init__(
-        self, source: str | Path, image_size: int | None = None, batch_size: int = 64, bit_depth: int | None = None
+        self,
+        source: str | Path,
+        image_size: int | Sequence[int] | None = None,
+        batch_size: int = 64,
+        bit_depth: int | None = None,
     ) -> None:
-        self._bit_depth, self._title = bit_depth, str(source)
-        self._cluster, self._batch_size = join_cluster(0, 600.0), batch_size
+        self._title, self._cluster, self._batch_size = str(source), join_cluster(0, 600.0), batch_size
         configure_kernels(deterministic=True)
         model = load_network(source)
-        names, own = model.class_names, input_shape(model, (image_size or 0, image_size or 0, 3))
-        self._shape = (image_size, image_size, own[2]) if image_size else own
+        recorded: dict[str, Any] = dict(model.reading) | ({"bit_depth": bit_depth} if bit_depth else {})
+        height, width = np.resize(image_size or recorded.get("image_size", 0), 2).tolist()
+        self._reading = Reading(**{key: recorded[key] for key in Reading._fields if recorded.get(key) is not None})
+        self._is_ours = model.origin.is_ours
+        names, own = model.class_names, input_shape(model, (height, width, 3))
+        self._shape = (height, width, own[2]) if image_size else own
         if not all(self._shape):
             raise InputError(f"{source} does not say what size of image it takes. Pass --image_size.")
         if self._shape[2] not in (1, 3):
@@ -54,13 +63,14 @@ class Predictor:
 
     def probabilities(self, files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
         """Each file with the probability of each class. Files in folders named as classes first check the network."""
-        split, channels = _Files(files, self._bit_depth), self._shape[2]
+        split, channels = _Files(files, self._reading.bit_depth), self._shape[2]
         numbers = {name: number for number, name in enumerate(self.class_names)}
         labels = np.array([numbers.get(Path(file).parent.name, -1) for file in files])
         split.labels = labels.clip(0)
-        dataset = Dataset(split, split, self.class_names, self._shape, (120.0,) * channels, (60.0,) * channels)
+        statistics = (120.0,) * channels, (60.0,) * channels
+        dataset = Dataset(split, split, self.class_names, self._shape, *statistics, reading=self._reading)
         inference = Inference(dataset, self._batch_size, self._cluster, xla=False)
-        if len(set(labels[labels >= 0])) > 1:
+        if len(set(labels[labels >= 0])) > 1 and not self._is_ours:
             vet_pixels(inference, np.flatnonzero(labels >= 0), self._network, self._title)
         batches = inference.logits([inference.classifier(self._network)], split, np.arange(len(files)))
         with contextlib.closing(batches), progress("predicting", len(files), "images") as advance:
@@ -81,10 +91,12 @@ class _Files(Split):
     def read(self, indices: np.ndarray) -> np.ndarray:
         images = [read_image_file(self._files[index]) for index in indices]
         for index, image in zip(indices, images, strict=True):
-            if not self._knows_depth and inspect_image(image, thorough=False).deep:
+            if (facts := inspect_image(image, thorough=False)).problem:
+                raise InputError(f"{self._files[index]} cannot be decoded: {facts.problem}. Replace or remove it.")
+            if facts.deep and not self._knows_depth:
                 raise InputError(
-                    f"{self._files[index]} has samples of 16 bits, and a network does not record how many of those its "
-                    "training used. Pass --bit_depth: 16, unless the run logged or set another."
+                    f"{self._files[index]} has samples of 16 bits, and the network has no record of such images. Pass "
+                    "--bit_depth, the number of bits in use."
                 )
         return np.array(images, object)
 

@@ -1,6 +1,7 @@
 """The mode that evaluates. A run's networks come from its own files, so the code that trained them plays no part."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
 from ..config.resolve import resolve_config
+from ..contracts import Reading
 from ..data.leaks import refuse_seen
 from ..data.subsets import lacks_test_split
 from ..nets.network import Network
@@ -48,12 +50,22 @@ class _Trained(Experiment):
         self.student = Network(network)
 
 
+def _reading_as(asked: Experiment, reading: Mapping[str, Any]) -> Experiment:
+    """With the dataset's options that the config leaves open set as a network was trained."""
+    section = asked.config["dataset"]
+    is_of_files = section.keys() >= {"image_size", *Reading._fields}
+    is_open = {key for key in section if section[key] is None or key in getattr(section, "unstated", ())}
+    options = {f"dataset.{key}": reading[key] for key in is_open if reading.get(key) is not None}
+    return Experiment(resolve_config(asked.config, options)) if is_of_files and not asked.given_dataset else asked
+
+
 def _untrained(asked: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
     if not asked.settings.init_from:
         raise InputError(
             "there is nothing to evaluate: no run of this config has a checkpoint, and init_from is not set. "
             "Train first, or give --workdir or --config.init_from."
         )
+    asked = _reading_as(asked, load_network(asked.settings.init_from).reading)
     asked.refuse_objections(is_trained=False)
     log.info("Evaluating init_from, %s.", asked.settings.init_from)
     return asked, (asked.student.arrays(),)
@@ -68,15 +80,16 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
     refuse_differences(folder, (line for key, line in differences.items() if not key.startswith("dataset.")))
     if asked.settings.init_from not in ("", folder.config()["init_from"]) and asked.start:
         refuse_differences(folder, identity.other_fingerprints({"init_from": asked.start.fingerprint()}))
-    if not identity.other_fingerprints({"training_data": asked.stored_dataset.train.fingerprint}):
-        like = asked.continuing(stored, kept)
-    else:  # The run has held out none of these rows.
+    asked = _reading_as(asked, folder.reading())
+    like = asked.continuing(stored, kept)
+    if identity.other_fingerprints({"training_data": like.stored_dataset.train.fingerprint}):
+        # The run has held out none of these rows.
         like = asked.replace(train_examples=0, holdout=asked.settings.holdout * lacks_test_split(asked.stored_dataset))
     if is_other := bool(differences or identity.other_fingerprints(like.data_fingerprints)):
         log.info("This is not the dataset that %s was trained and tested with.", folder.path)
-    if not like.begun and like.dataset.objections:
-        raise InputError(like.dataset.objections[0])
-    if not like.begun and lacks_test_split(like.dataset):
+    if identity.other_fingerprints({"test_data": like.dataset.test.fingerprint}):
+        for objection in like.dataset.objections:
+            raise InputError(objection)
         refuse_seen(f"the run {folder.path}", folder.trained_on(like.dataset.train), like.dataset, None, like.rows)
     checkpoint = last_checkpoint(folder)
     log.info("Evaluating step %d of %s.", checkpoint.progress.step, folder.path)

@@ -101,7 +101,7 @@ def make_bank(
     shape = (len(split), experiment.dataset.classes, len(paths))
     header, row_bytes = npy_header(shape, dtype), shape[1] * shape[2] * np.dtype(dtype).itemsize
     piece_rows = min(max(1, PIECE_BYTES // row_bytes), MAX_PIECE_ROWS)
-    key = digest(digests, split.fingerprint, experiment.dataset.image_shape, dtype)
+    key = digest(digests, split.fingerprint, experiment.dataset.image_shape, experiment.dataset.reading, dtype)
     partial = output.with_name(f"{PARTIAL_PREFIX}{key[:16]}-{output.name}")
     with locked(output.with_name(f".{output.name}.lock"), wait=False), writing(output):
         with partial.open("a+b") as file:

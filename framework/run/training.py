@@ -1,11 +1,12 @@
 """The modes that train and check. `source` is the experiment file that a config came from."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..base.cache import dry_run
 from ..base.console import log
-from ..base.errors import InputError
+from ..base.errors import InputError, Stopped
+from ..base.secrets import without_secrets
 from ..hardware.cluster import on_chief
 from ..storage.rebuilding import CUT_FROM
 from .experiment import Experiment
@@ -72,17 +73,20 @@ class Training(Job):
         log.info("%s: %s", run.folder.path, ", ".join(f"{key} {value}" for key, value in _describe(experiment).items()))
         if checkpoint:
             log.info("Resuming from step %d.", checkpoint.progress.step)
-        loop, summary = Loop(experiment, run, checkpoint), None
+        loop, ending, outcome = Loop(experiment, run, checkpoint), "finish", cast(Any, None)
         try:
             loop.run(total if stop_at_step is None else min(stop_at_step, total))
             if loop.progress.step < total:
                 log.info("Stopped at step %d of %d, as asked.", loop.progress.step, total)
                 return {"steps": loop.progress.step}
             scores = {"teacher_accuracy": accuracies} if accuracies else {}
-            summary = on_chief(lambda: run.finish(loop.finish() | scores))
-            return summary
+            return (outcome := on_chief(lambda: run.finish(loop.finish() | scores)))
+        except Exception as error:
+            if not isinstance(error, Stopped):
+                ending, outcome = "fail", without_secrets(str(error))
+            raise
         finally:
-            loop.close(summary)
+            loop.close(ending, outcome)
 
     def _vet(self, is_prepared: bool) -> list[float]:
         experiment, teacher = self._experiment, self._experiment.teacher

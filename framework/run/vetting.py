@@ -113,12 +113,17 @@ def vet_pixels(inference: Inference, rows: np.ndarray, network: Network, title: 
 
 
 def put_best_first(inference: Inference, rows: np.ndarray, teacher: Teacher, kept: str | None) -> str:
-    """Reorders all that `teacher` gives, by its scores or as a begun run has `kept`. Returns that order, or ""."""
-    order = [int(place) for place in (kept or "").split()]
-    if kept is None and teacher.count > 1 and teacher.vetting and not teacher.vetting.trusted:
-        order = Sample.of_teacher(inference, rows, teacher).best_first()
-    if order == sorted(order):
+    """Reorders all that `teacher` gives, by its scores or as a begun run has `kept`.
+
+    Returns that order, or "" for a run that has not scored its teachers and that takes them as they are given.
+    """
+    given = order = list(range(teacher.count))
+    if teacher.count > 1 and teacher.vetting and not teacher.vetting.trusted:
+        order = list(map(int, kept.split())) if kept else Sample.of_teacher(inference, rows, teacher).best_first()
+    elif kept != " ".join(map(str, given)):
         return ""
+    if order == given:
+        return "" if kept == "" or teacher.count == 1 else " ".join(map(str, order))
     predict, models, shapes, vetting = teacher.predict, teacher.keras_models, teacher.feature_shapes, teacher.vetting
 
     def ordered(items: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Trained networks on disk: run folders, checkpoints, `.keras` files, and whatever a reader plugin knows."""
 
 import contextlib
+import io
 import json
 import zipfile
 from collections.abc import Mapping
@@ -41,12 +42,24 @@ class Origin:
     path: str | Path
     run: RunFolder | None
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether a run has trained it, and so on pixels from 0 to 255."""
+        return bool(self.run or self.carried(RunFolder.trained_on_file))
+
+    def carried(self, file: Path) -> bytes:
+        """An export has these of its run's files as members, which Keras ignores."""
+        with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+            return archive.open(file.name).read(MAX_CONFIG_BYTES)
+        return b""
+
 
 @fresh_names()
 def load_network(
     path: str | Path, which: Which = "final", classifier: str = "", options: Mapping[str, Any] | None = None
 ) -> keras.Model:
-    """The model stored at `path`, or at an address such as hf://OWNER/NAME. Its `class_names` are () if unknown.
+    """The model stored at `path`, or at an address such as hf://OWNER/NAME. Its `class_names` are () if unknown,
+    and its `reading` has what is known of how it read image files, as `RunFolder.reading` does.
 
     Of a run, "final" is what it evaluates at its latest step: "ema" if it keeps an average, and otherwise "last".
     `classifier` picks one of its loss's, such as "peer", in place of the student.
@@ -73,6 +86,10 @@ def load_network(
     model.origin = Origin(
         path, None if scheme else RunFolder(Path(path)) if Path(path).is_dir() else _run_of(Path(path))
     )
+    if (run := model.origin.run) and run.config_file.is_file():
+        model.reading = run.reading()
+    else:  # A reader may have set it.
+        model.reading = json.loads(model.origin.carried(RunFolder.reading_file) or "0") or getattr(model, "reading", {})
     return model
 
 
@@ -87,6 +104,8 @@ def refuse_unfinished(model: keras.Model) -> None:
 
 
 def trained_on(model: keras.Model, split: Split) -> np.ndarray:
+    if carried := model.origin.carried(RunFolder.trained_on_file):
+        return np.load(io.BytesIO(carried))
     return model.origin.run.trained_on(split) if model.origin.run else np.zeros(0, np.uint64)
 
 
@@ -130,8 +149,8 @@ def _run_of(path: Path) -> RunFolder | None:
 
 def _class_names(path: Path) -> tuple[str, ...]:
     run = RunFolder(path) if path.is_dir() else _run_of(path)
-    file = run.classes_file if run else path.with_suffix(".classes.json")
-    names = read_json(file) if file.is_file() else []
+    files = [run.classes_file] if run else [each.with_suffix(".classes.json") for each in (path.resolve(), path)]
+    names = read_json(file) if (file := next(filter(Path.is_file, files), None)) else []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f'{file} must hold a list of class names, like ["cat", "dog"]. Correct or remove it.')
     return tuple(names)

@@ -28,7 +28,7 @@ class _Within:
 
     name: str
 
-    def __get__(self, folder: "RunFolder", _: type) -> Path:
+    def __get__(self, folder: "RunFolder | None", _: type) -> Path:
         return folder.path / self.name if folder else Path(self.name)
 
 
@@ -42,6 +42,7 @@ class RunFolder:
     identity_file = _Within("identity.json")
     architecture_file = _Within("architecture.json")
     classes_file = _Within("classes.json")
+    reading_file = _Within("reading.json")
     rows_file = _Within("rows.npz")
     trained_on_file = _Within("trained_on.npy")
     provenance_file = _Within("provenance.json")
@@ -117,6 +118,12 @@ class RunFolder:
         if not isinstance(names, list):
             raise InputError(f"{self.classes_file} does not list class names. Restore it from a copy.")
         return names
+
+    def reading(self) -> dict[str, Any]:
+        """How it read image files: `image_size`, and the fields of `Reading`."""
+        return (
+            read_json(self.reading_file) if self.reading_file.is_file() else migrate.unrecorded_reading(self.config())
+        )
 
     def summary(self) -> dict[str, Any]:
         parts = ("before", "after") if self.is_search else ("final", "best")

@@ -1,5 +1,7 @@
 """Handing a run's metrics to the tracker plugins, which can neither slow it down nor stop it."""
 
+import collections
+import contextlib
 import copy
 import queue
 import threading
@@ -9,7 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.console import log
-from ..base.files import atomic
+from ..base.errors import StillhouseError
+from ..base.files import atomic, read_json, write_json
 from ..base.secrets import without_secrets
 from ..contracts import TrackedRun, Tracker
 from .run_folder import RunFolder
@@ -18,54 +21,66 @@ SECONDS_TO_FINISH = 60
 
 
 class Tracking:
-    """Each tracker has a thread, and gets its calls there in order."""
-
     def __init__(self, trackers: Mapping[str, Tracker], folder: RunFolder, settings: Mapping[str, Any]) -> None:
-        self._calls: dict[str, queue.SimpleQueue[tuple[str, Any]]] = {name: queue.SimpleQueue() for name in trackers}
-        self._threads = {
-            name: threading.Thread(target=_serve, args=(name, tracker, self._calls[name]), daemon=True)
-            for name, tracker in trackers.items()
-        }
-        if trackers:
-            self._send("start", TrackedRun(_id_of(folder), folder.path.absolute(), settings))
-        for thread in self._threads.values():
-            thread.start()
+        if trackers and not folder.tracking_file.is_file():
+            with atomic(folder.tracking_file) as partial:
+                partial.write_text(uuid.uuid4().hex, encoding="utf-8")
+        self._couriers = [_Courier(name, tracker, folder, settings) for name, tracker in trackers.items()]
 
-    def write(self, line: Mapping[str, Any]) -> None:
-        self._send("write", line)
+    def send(self, method: str, argument: Any) -> None:
+        for courier in self._couriers:
+            courier.calls.put((method, copy.deepcopy(argument)))
 
-    def finish(self, summary: Mapping[str, Any] | None) -> None:
-        self._send("finish", summary)
+    def end(self, method: str, argument: Any) -> None:
+        self.send(method, argument)
         deadline = time.monotonic() + SECONDS_TO_FINISH
-        for name, thread in self._threads.items():
-            thread.join(max(deadline - time.monotonic(), 0))
-            if thread.is_alive():
-                log.warning("The tracker %s is still busy, and may lack the last lines of metrics.jsonl.", name)
-
-    def _send(self, method: str, argument: Any) -> None:
-        for calls in self._calls.values():
-            calls.put((method, copy.deepcopy(argument)))
+        for courier in self._couriers:
+            courier.join(max(deadline - time.monotonic(), 0))
+            if courier.is_alive() or courier.owed:
+                log.warning("The tracker %s lacks some lines of metrics.jsonl.", courier.name)
 
 
-def _serve(name: str, tracker: Tracker, calls: queue.SimpleQueue[tuple[str, Any]]) -> None:
-    method, has_failed = "", False
-    while method != "finish":
-        method, argument = calls.get()
+class _Courier(threading.Thread):
+    """Makes one tracker's calls in order. Lines wait behind one that fails, which is passed over only at the end."""
+
+    def __init__(self, name: str, tracker: Tracker, folder: RunFolder, settings: Mapping[str, Any]) -> None:
+        super().__init__(name=name, daemon=True)
+        self._run = TrackedRun(folder.tracking_file.read_text("utf-8").strip(), folder.path.absolute(), dict(settings))
+        self._tracker, self._has_failed = tracker, False
+        # It holds how many lines the tracker has got without a gap.
+        self._file = folder.path / f"tracked_by_{name}.json"
+        lines, delivered = list(enumerate(folder.metrics())), read_json(self._file) if self._file.is_file() else 0
+        self._lines, self.owed = len(lines), collections.deque(lines[delivered:])
+        self.calls = queue.SimpleQueue[tuple[str, Any]]()
+        self.start()
+
+    def run(self) -> None:
+        has_started = self._succeeds("start", self._run)
+        while (call := self.calls.get())[0] == "write":
+            # While calls queue up behind a service that is slow to fail, it is not tried again for each.
+            is_worth_trying = self.calls.empty() or (has_started and not self.owed)
+            has_started = has_started or (is_worth_trying and self._succeeds("start", self._run))
+            self.owed.append((self._lines, call[1]))
+            while has_started and is_worth_trying and self.owed and self._succeeds("write", self.owed[0][1]):
+                self.owed.popleft()
+            self._lines += 1
+            self._record()
+        if has_started or self._succeeds("start", self._run):
+            self.owed = collections.deque(each for each in self.owed if not self._succeeds("write", each[1]))
+            self._record()
+            self._succeeds(*call)
+
+    def _record(self) -> None:
+        with contextlib.suppress(StillhouseError):  # At worst some lines come twice.
+            write_json(self._file, self.owed[0][0] if self.owed else self._lines)
+
+    def _succeeds(self, method: str, argument: Any) -> bool:
         try:
-            getattr(tracker, method)(argument)
+            getattr(self._tracker, method)(argument)
         except Exception as error:  # A client may fail in any way.
-            if not has_failed:
-                log.warning(
-                    "The tracker %s failed in %s, and the run goes on: %s", name, method, without_secrets(repr(error))
-                )
-            if method == "start":
-                return
-            has_failed = True
-
-
-def _id_of(folder: RunFolder) -> str:
-    file = folder.tracking_file
-    if not file.is_file():
-        with atomic(file) as partial:
-            partial.write_text(uuid.uuid4().hex, encoding="utf-8")
-    return file.read_text(encoding="utf-8").strip()
+            if not self._has_failed:
+                cause = without_secrets(repr(error))
+                log.warning("The tracker %s failed in %s, and the run goes on: %s", self.name, method, cause)
+            self._has_failed = True
+            return False
+        return True

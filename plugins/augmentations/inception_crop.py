@@ -35,7 +35,7 @@ def inception_crop(
 
     def cut(image: tf.Tensor, window: tf.Tensor, mirrored: tf.Tensor) -> tf.Tensor:
         if image.dtype == tf.string:
-            view = decode_window(image, window, shape)
+            view = decode_window(image, window, shape, dataset.reading.antialias)
         else:
             view = tf.image.resize(tf.image.crop_to_bounding_box(image, *tf.unstack(window)), shape[:2])
         return tf.cond(mirrored, lambda: tf.reverse(view, [1]), lambda: view)

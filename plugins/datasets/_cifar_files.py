@@ -25,7 +25,7 @@ from framework import (
 )
 
 from ._download import download
-from ._records import load_records
+from .imagenet import imagenet
 
 MIRRORS = ("https://storage.googleapis.com/tensorflow/tf-keras-datasets/", "https://www.cs.toronto.edu/~kriz/")
 MAX_FILE_BYTES = 2 << 30
@@ -68,11 +68,9 @@ def load_cifar(cifar: Cifar, data_dir: Path | None) -> Dataset:
         )
     place = place or _download(cifar)
     if place.is_file() or _has_data_files(cifar, place):
-        train, test, names = _parse(
-            cifar, _read_archive(cifar, place) if place.is_file() else _read_folder(cifar, place), place
-        )
+        train, test, names = _parse(cifar, (_read_archive if place.is_file() else _read_folder)(cifar, place), place)
     else:
-        records = load_records(place, image_size=32, classes=cifar.classes, test_split="test")
+        records = imagenet(data_dir=place, image_size=32, classes=cifar.classes, test_split="test")
         train, test, names = _decoded(records.train), _decoded(records.test), records.class_names
     log.info("%s from %s: %d training and %d test images.", cifar.title, place, len(train), len(test))
     return Dataset(train, test, names, (32, 32, 3), cifar.mean, cifar.deviation)

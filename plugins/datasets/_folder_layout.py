@@ -8,14 +8,13 @@ from pathlib import Path
 from framework import InputError, Listing, list_images, log, visible_entries
 
 from ._cub import is_cub, read_cub
-from ._label_files import Columns, Examples, ImageNames, UnknownSplitError, read_label_file
-from ._parquet_advice import refuse_parquet
-from ._roles import SPLIT_NAMES, TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, UnlabelledError
+from ._label_files import Columns, Examples, ImageNames, UnrelatedError, read_label_file
+from ._roles import SPLIT_NAMES, TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, UnlabelledError, refuse_archives
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 WHOLE_FOLDER = "."
-BESIDE_THE_SPLIT = ("{}.csv", "{}.tsv", "{}_labels.csv")
-INSIDE_THE_SPLIT = ("{}.csv", "labels.csv", "metadata.csv", "{}_annotations.txt")
+BESIDE_THE_SPLIT = ("{}.csv", "{}.tsv", "{}.jsonl", "{}_labels.csv")
+INSIDE_THE_SPLIT = ("{}.csv", "labels.csv", "metadata.csv", "metadata.jsonl", "_classes.csv", "{}_annotations.txt")
 # Tiny-ImageNet's file has no header, and a box follows the label.
 ANNOTATION_COLUMNS = Columns("1", "2")
 # This many evaluation rows that all have one label are a form to fill in, as a competition's sample is.
@@ -52,7 +51,7 @@ class Layout:
         name = name or next((name for name in TRAINING_NAMES if name in with_table), WHOLE_FOLDER)
         listing = self._listing(name, table)
         if not listing.loose and not listing.by_subfolder:
-            refuse_parquet(self._root)
+            refuse_archives(self._root)
             raise InputError(f"{listing.folder} is empty: it has no image. Arrange it as train/CLASS/ and val/CLASS/.")
         own_folder = listing.folder != self._root or name == WHOLE_FOLDER
         if not table and own_folder and not listing.loose and len(listing.by_subfolder) > 1:
@@ -123,9 +122,6 @@ class Layout:
                     "or remove it."
                 )
 
-    def validation_name(self) -> str:
-        return next((name for name in VALIDATION_NAMES if name in self.found), "validation")
-
     def _listing(self, name: str, table: Path | None) -> Listing:
         """A split that is only a file of labels has its images anywhere in the dataset's folder."""
         if (self._root / name).is_dir():
@@ -154,7 +150,7 @@ class Layout:
 
     def _by_table(self, table: Path, listing: Listing) -> Examples:
         images = ImageNames(listing, self._root)
-        is_annotations = table.name.endswith("_annotations.txt") and not any(self._columns)
+        is_annotations = table.name.endswith("_annotations.txt") and not any(self._columns[:2])
         examples = read_label_file(table, images, ANNOTATION_COLUMNS if is_annotations else self._columns)
         if unnamed := images.count - len(examples.files):
             say = log.info if listing.folder == self._root else log.warning
@@ -190,7 +186,7 @@ class Layout:
     def _tables_to_compare(self, name: str, folder: Path) -> list[Path]:
         """Without a folder for training there is no usual name, so any table may hold the labels."""
         if name == WHOLE_FOLDER and self._finds_label_files:
-            return [file for key, file in self._files.items() if key.endswith((".csv", ".tsv"))]
+            return [file for key, file in self._files.items() if key.endswith((".csv", ".tsv", ".jsonl"))]
         return [table] if (table := self._table(name, folder)) else []
 
     def _evaluation_repeats(self, listing: Listing) -> bool:
@@ -203,20 +199,18 @@ class Layout:
 
         The file must agree with the subfolders, which may be parts of an archive, or patients, and not classes.
         """
-        remedy = f"Set dataset.train_labels={table} to use it, or dataset.find_label_files=false to use the subfolders."
         try:
             stated = read_label_file(table, ImageNames(listing, self._root), self._columns)
-        except UnknownSplitError:
-            raise
         except InputError as error:
-            if isinstance(error, UnlabelledError) and not self._evaluation_repeats(listing):
-                raise InputError(
-                    f"{table} lists the images of {listing.folder}, so it may hold their labels in place of the "
-                    f"subfolders {list(listing.by_subfolder)[:5]}. {remedy}"
-                ) from None
-            log.warning(
-                "The classes are the subfolders of %s. The file beside them is not used: %s", listing.folder, error
-            )
+            if isinstance(error, UnrelatedError) or (
+                type(error) is UnlabelledError and self._evaluation_repeats(listing)
+            ):
+                log.info("The classes are the subfolders of %s, since %s", listing.folder, error)
+            else:
+                self.objections.append(
+                    f"{table} may hold the labels in place of the subfolders {list(listing.by_subfolder)[:5]}, but "
+                    f"{error} Choose it with dataset.train_labels, or the subfolders with find_label_files=false."
+                )
             return []
         split_of = dict(zip(stated.files, stated.splits, strict=False))
         splits = [split_of.get(file, "train") for file in examples.files] if split_of else []
@@ -225,10 +219,12 @@ class Layout:
         agrees = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
         if agrees or stated.all_differ:
             return splits
-        conflict = f"{table} groups the images otherwise than the subfolders of {listing.folder} do. {remedy}"
         if self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing)):
-            raise InputError(conflict)
-        log.warning("The classes are the subfolders, though the column '%s' of %s", stated.heading, conflict)
+            raise InputError(
+                f"{table} groups the images otherwise than the subfolders of {listing.folder} do. Set "
+                f"dataset.train_labels={table} to use it, or dataset.find_label_files=false to use the subfolders."
+            )
+        log.info("The classes are the subfolders, and not the column '%s' of %s.", stated.heading, table)
         return splits
 
     def _why_no_labels(self, listing: Listing, role: str) -> str:

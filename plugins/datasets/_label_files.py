@@ -2,9 +2,10 @@
 
 import csv
 import itertools
+import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ DELIMITERS = ",;\t| "
 HEAD_ROWS = 100
 FILE_HEADINGS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "id")
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "predictionstring")
+TRUTHS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
+SEVERAL = "gives several labels to an image, which is not supported. Give each image one class"
 SPLIT_HEADINGS = ("split", "subset", "partition")
 # Columns of truth values, with the splits that true and false stand for.
 SPLIT_FLAGS = {
@@ -30,8 +33,8 @@ SPLIT_FLAGS = {
 }
 
 
-class UnknownSplitError(InputError):
-    """A column of splits has a value that names none."""
+class UnrelatedError(InputError):
+    """A table names none of the images."""
 
 
 class Examples(NamedTuple):
@@ -67,6 +70,7 @@ class Columns(NamedTuple):
 
     file: str = ""
     label: str = ""
+    finds_splits: bool = True
 
 
 class Row(NamedTuple):
@@ -119,9 +123,11 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     delimiter, head = _delimiter_and_head(table, images)
     header, first = _header_and_first_example(head, images, columns)
     headings = header.cells if header else []
-    split_column = _split_column(headings, first, columns)
-    file_column, label_column = _choose_columns(table, headings, first, images, columns, split_column)
-    heading = _plain(header.cell(label_column)) if header else ""
+    split_column = _split_column(headings, first, columns) if columns.finds_splits else None
+    examples = [row for row in head if row.line >= first.line]
+    file_column, (label_column, *one_hot) = _choose_columns(table, headings, examples, images, columns, split_column)
+    flags = {at: header.cell(at) if header else str(at + 1) for at in [label_column, *one_hot] if one_hot}
+    heading = _plain(header.cell(label_column)) if header and not flags else ""
     has_boxes = heading == "predictionstring"
     width, start = len(headings or first.cells), header.line + 1 if header else first.line
     classes: dict[str, str] = {}
@@ -132,12 +138,13 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             advance(1)
             if row.line < start:
                 continue
-            place, label = f"{table}, line {row.line},", row.cell(label_column)
+            place = f"{table}, line {row.line},"
+            label = _hot_class(row, flags, place) if flags else row.cell(label_column)
             if any(row.cells[width:]):
                 raise InputError(f"{place} has more than {width} cells. Put quotes round a cell with a '{delimiter}'.")
             file = images.find(row.cell(file_column), place)
             if file in classes:
-                raise InputError(f"{place} names {file} a second time. Give each image one row and one label.")
+                raise InputError(f"{place} names {file} a second time, and so {SEVERAL}, in one row.")
             split = [] if split_column is None else [_split_of(row, split_column, headings, place)]
             if label in MISSING:
                 unlabelled = unlabelled or row
@@ -154,7 +161,7 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             "remove the row."
         )
     chosen = (repr(header.cell(column)) if header else column + 1 for column in (file_column, label_column))
-    log.info("%s: files are in column %s, and labels in column %s.", table, *chosen)
+    log.info("%s: files are in column %s, and labels in column %s%s.", table, *chosen, " and on, one-hot" * bool(flags))
     return Examples(table, list(classes), list(classes.values()), heading, splits)
 
 
@@ -165,15 +172,41 @@ def read_rows(table: Path, delimiter: str, strict: bool = False) -> Iterator[Row
             raise InputError(f"{table} is above the limit of 1 GiB for a file of labels. Remove the other columns.")
         with table.open(encoding="utf-8-sig", newline="") as text:
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
-            for cells in reader:
+            rows = _json_rows(text, table) if table.suffix == ".jsonl" else ((reader.line_num, each) for each in reader)
+            for line, cells in rows:
                 if any(cells := [composed(cell.strip()) for cell in cells]):
-                    yield Row(reader.line_num, cells)
+                    yield Row(line, cells)
     except UnicodeDecodeError:
         raise InputError(f"{table} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise InputError(f"{table}, line {reader.line_num}, is not CSV: {error}. Check the quotes above it.") from None
     except OSError as error:
         raise InputError(f"cannot read {table}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _json_rows(lines: Iterable[str], table: Path) -> Iterator[tuple[int, list[str]]]:
+    """The first record's keys as a header, then each record's values."""
+    keys: list[str] = []
+    for number, line in (each for each in enumerate(lines, 1) if each[1].strip()):
+        try:
+            record = {
+                key: own[0] if type(own) is list and len(own) == 1 else own for key, own in json.loads(line).items()
+            }
+        except (ValueError, AttributeError):
+            raise InputError(f"{table}, line {number}, is not a JSON object. Write one on each line.") from None
+        if not keys:
+            yield 0, (keys := list(record))
+        yield number, [own if isinstance(own := record.get(key), str) else json.dumps(own) for key in keys]
+
+
+def _hot_class(row: Row, flags: dict[int, str], place: str) -> str:
+    if not all(row.cell(column).lower() in TRUTHS for column in flags):
+        raise InputError(f"{place} has other values than 0 and 1 in its one-hot columns. Correct the row.")
+    if len(hot := [name for column, name in flags.items() if TRUTHS[row.cell(column).lower()]]) > 1:
+        raise InputError(
+            f"{place} with {' and '.join(hot)}, {SEVERAL}, or learn yes or no of one dataset.label_column."
+        )
+    return "".join(hot)
 
 
 def _delimiter_and_head(table: Path, images: ImageNames) -> tuple[str, list[Row]]:
@@ -183,7 +216,7 @@ def _delimiter_and_head(table: Path, images: ImageNames) -> tuple[str, list[Row]
     delimiter = max(hits, key=hits.__getitem__)
     if not hits[delimiter]:
         start = " / ".join(",".join(row.cells) for row in heads[","][:3])[:200]
-        raise InputError(
+        raise UnrelatedError(
             f"{table} names no image in {images.folder}; it begins {start!r}. Give each row an image's name, or its "
             "path from that folder, and a label."
         )
@@ -191,7 +224,7 @@ def _delimiter_and_head(table: Path, images: ImageNames) -> tuple[str, list[Row]
 
 
 def _header_and_first_example(head: list[Row], images: ImageNames, columns: Columns) -> tuple[Row | None, Row]:
-    known = {*FILE_HEADINGS, *LABEL_HEADINGS, *(_plain(name) for name in columns if name and not name.isdigit())}
+    known = {*FILE_HEADINGS, *LABEL_HEADINGS, *(_plain(name) for name in columns[:2] if name and not name.isdigit())}
 
     def names_an_image(cell: str) -> bool:
         """The heading "image" does not name image.jpg."""
@@ -218,10 +251,10 @@ def _split_column(headings: list[str], first: Row, columns: Columns) -> int | No
 
 def _split_of(row: Row, column: int, headings: list[str], place: str) -> str:
     value, flagged = row.cell(column).lower(), SPLIT_FLAGS.get(_plain(headings[column]) if headings else "")
-    if flagged and value in ("true", "1", "false", "0"):
-        return flagged[value in ("false", "0")]
+    if flagged and value in TRUTHS:
+        return flagged[not TRUTHS[value]]
     if value not in SPLIT_NAMES:
-        raise UnknownSplitError(
+        raise InputError(
             f"{place} has the split '{row.cell(column)}' in column {column + 1}. Write train, val or test there, or "
             "remove the column."
         )
@@ -229,9 +262,10 @@ def _split_of(row: Row, column: int, headings: list[str], place: str) -> str:
 
 
 def _choose_columns(
-    table: Path, headings: list[str], first: Row, images: ImageNames, columns: Columns, split_column: int | None
-) -> tuple[int, int]:
-    plain, shown = [_plain(heading) for heading in headings], headings or first.cells
+    table: Path, headings: list[str], rows: list[Row], images: ImageNames, columns: Columns, split_column: int | None
+) -> tuple[int, list[int]]:
+    """That of the files, and that of the labels or else the one-hot ones."""
+    plain, shown, first = [_plain(heading) for heading in headings], headings or rows[0].cells, rows[0]
     # A column without a heading is a spreadsheet's margin, or the row numbers that pandas writes.
     used = [column for column, cell in enumerate(shown) if cell]
 
@@ -255,8 +289,16 @@ def _choose_columns(
         files = files[:1] if not headings and len(used) == 2 else headed(FILE_HEADINGS, files)
     file = the_one("file_column", columns.file, files, InputError)
     others = [column for column in used if column not in (file, split_column)]
+    flags = [column for column in others if all(row.cell(column).lower() in TRUTHS for row in rows)]
+    if len(flags) > 1 and not columns.label and not labelled:
+        if rest := [shown[column] for column in others if column not in flags]:
+            raise InputError(
+                f"{table} has {rest} beside columns that may be one-hot. If the classes are in one of {rest}, name it "
+                "with dataset.label_column. Otherwise remove those."
+            )
+        return file, flags
     labels = labelled or (others if len(others) == 1 else [])
-    return file, the_one("label_column", columns.label, labels, UnlabelledError)
+    return file, [the_one("label_column", columns.label, labels, UnlabelledError)]
 
 
 def _plain(heading: str) -> str:

@@ -46,15 +46,14 @@ def index_shards(shards: list[Path], keys: Keys, checks: Checks) -> np.ndarray:
 
 def _entries(
     number: int, shard: Path, keys: Keys, checks: Checks, advance: Callable[[int], None]
-) -> Iterator[tuple[int, ...]]:
+) -> Iterator[tuple[object, ...]]:
     start, name = 0, str(shard)
     for place, record in enumerate(_records(shard, RECORDS_PER_READ)):
         features = _parse(record, shard, place)
         images, labels = features[keys.image].bytes_list.value, features[keys.label].int64_list.value
         if len(images) != 1 or len(labels) != 1:
-            raise InputError(
-                f"{shard}, record {place}, has not one '{keys.image}' and one '{keys.label}'. Write it again."
-            )
+            cause = "several labels to an image" if len(labels) > 1 else f"not one '{keys.image}' and '{keys.label}'"
+            raise InputError(f"{shard}, record {place}, has {cause}. Write it again, with one class an image.")
         image = images[0]
         # Pointing at the image within the record spares every later read the parsing.
         offset = start + HEADER_BYTES + record.find(image)

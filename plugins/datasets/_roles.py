@@ -1,18 +1,17 @@
 """Which of a dataset's splits is trained on, which is reported, and which chooses the best epoch."""
 
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, TypeVar
+from pathlib import Path
+from typing import Generic, TypeVar
 
-from framework import Incidental, InputError, NoSplit, Split, log
+from framework import InputError, NoSplit, Split, log
 
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "dev")
 TEST_NAMES = ("test", "testing", "eval", "evaluation")
 SPLIT_NAMES = TRAINING_NAMES + VALIDATION_NAMES + TEST_NAMES
-
-# The validation split's fingerprint covers this option.
-ReadValidation = Annotated[bool, Incidental()]
 S = TypeVar("S", bound=Split)
 
 
@@ -25,6 +24,17 @@ class Evaluation(Generic[S]):
     test: S | NoSplit
     validation: S | None
     objections: tuple[str, ...] = ()
+
+
+def refuse_archives(root: Path) -> None:
+    """For a folder in which no training split was found."""
+    for pattern, kind in (("*.parquet", "Parquet files"), ("*.tar*", "tar files, as WebDataset's are")):
+        for file in (file for levels in ("", "*/", "*/*/") for file in root.glob(levels + pattern)):
+            raise InputError(
+                f"{root} holds {kind}, such as {file.relative_to(root)}. Convert them with `python -m "
+                f"tools.make_tfrecords --data_dir={shlex.quote(str(root))} --output=shards`, then set "
+                "dataset.name=imagenet and dataset.data_dir=shards."
+            )
 
 
 def choose_evaluation(
@@ -62,11 +72,8 @@ def choose_evaluation(
     if test is None:
         return Evaluation(NoSplit(" ".join(reasons)), None)
     chooser, validation = "", None
-    if (
-        read_validation
-        and validation_split != reported
-        and (validation_split or reported.lower() not in VALIDATION_NAMES)
-    ):
+    is_taken = validation_split == reported if validation_split else reported.lower() in VALIDATION_NAMES
+    if read_validation and not is_taken:
         try:
             chooser, validation = first_labelled(validation_split, (*VALIDATION_NAMES, "eval", "evaluation"))
         except InputError as error:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from framework import InputError
 
-from ._parquet_advice import refuse_parquet
-from ._roles import SPLIT_NAMES, TRAINING_NAMES
+from ._roles import SPLIT_NAMES, TRAINING_NAMES, refuse_archives
 
 SEARCH_DEPTH = 3
 
@@ -26,7 +25,7 @@ class Shards:
         self._root, folders = root, [root]
         self.found: dict[str, list[tuple[Path, re.Match[str]]]] = {}
         for _ in range(SEARCH_DEPTH):
-            entries = [entry for folder in folders for entry in _visible_entries(folder)]
+            entries = sorted(entry for folder in folders for entry in folder.glob("[!.]*"))
             level = collections.defaultdict(list)
             for entry in entries:
                 if match := _shard_name(entry):
@@ -39,7 +38,7 @@ class Shards:
     def training(self) -> list[Path]:
         if name := next((name for name in TRAINING_NAMES if name in self.found), None):
             return self.named(name)
-        refuse_parquet(self._root)
+        refuse_archives(self._root)
         raise InputError(
             f"{self._root} has no train shards, such as train-00000-of-00128. Point dataset.data_dir at the shards' "
             "folder, or use dataset.name=image_folder for image files."
@@ -49,13 +48,6 @@ class Shards:
         if name.lower() not in self.found:
             raise InputError(f"{self._root} has no {name} shards. Choose among its splits, {sorted(self.found)}.")
         return _one_series(self.found[name.lower()])
-
-
-def _visible_entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except PermissionError:  # Such as lost+found.
-        return []
 
 
 def _shard_name(path: Path) -> re.Match[str] | None:
@@ -75,10 +67,9 @@ def _one_series(shards: list[tuple[Path, re.Match[str]]]) -> list[Path]:
     if "array_record" in path.name:
         raise InputError(f"{path} is an ArrayRecord file, which is not supported. Prepare the data as tfrecord.")
     numbered = dict(next(iter(series.values())))
-    if match["total"]:
-        total = int(match["total"])
-        first = 1 if total in numbered and 0 not in numbered else 0
-        if (gap := next((n for n in range(first, first + total) if n not in numbered), None)) is not None:
-            name = f"{match['before']}{match['dash']}{gap:0{len(match['number'])}d}{match['of']}{match['after'] or ''}"
-            raise InputError(f"the shard {path.with_name(name)} is missing. Copy it there.")
+    total = int(match["total"] or max(len(numbered), max(numbered)))
+    first = int(0 not in numbered and (total in numbered or not match["total"]))
+    for gap in (number for number in range(first, first + total) if number not in numbered):
+        number = f"{match['dash']}{gap:0{len(match['number'])}d}{match['of'] or ''}{match['after'] or ''}"
+        raise InputError(f"the shard {path.with_name(match['before'] + number)} is missing. Copy it there.")
     return [numbered[number] for number in sorted(numbered)]

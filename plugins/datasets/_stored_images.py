@@ -1,47 +1,45 @@
 """Encoded images that stay on the disk, read by an index of where each one's bytes are."""
 
+import contextlib
 import os
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from framework import Dataset, Incidental, InputError, Split, cached, digest, file_digest, inspect_image, log
+from framework import Dataset, InputError, Reading, Split, cached, digest, inspect_image, log
 
 from ._roles import Evaluation
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)
 
-# `record` is the image's place within a shard, or -1 where the file is the image. The last five are ImageFacts.
-ENTRY = np.dtype(
-    [
-        ("file", "<u4"),
-        ("record", "<i4"),
-        ("offset", "<u8"),
-        ("label", "<i8"),
-        ("length", "<u4"),
-        ("crc", "<u4"),
-        ("bad", "?"),
-        ("as_stored", "?"),
-        ("rotated", "?"),
-        ("backed", "?"),
-        ("deep", "?"),
-        ("peak", "<i4"),
-    ]
-)
-INDEX_VERSION = 3
+# `record` is the image's place within a shard, or -1 where the file is the image. The last seven are ImageFacts.
+_PLACE = [("file", "<u4"), ("record", "<i4"), ("offset", "<u8"), ("label", "<i8"), ("length", "<u4"), ("crc", "<u4")]
+_FLAGS = [(name, "?") for name in ("bad", "as_stored", "rotated", "backed", "deep")]
+ENTRY = np.dtype([*_PLACE, *_FLAGS, ("peak", "<i4"), ("aspect", "<f4"), ("garbled", "?")])
+INDEX_VERSION = 4
 # What cameras put into samples of 16 bits. Images that need more are far from black as they stand.
 USUAL_BIT_DEPTHS = (8, 10, 12)
 # An image with no level above this one, of 255, looks black.
 BLANK_LEVEL = 15
 # A few images that are turned, clipped or copied change no score. Above this share they count.
 MAX_STRAY_SHARE = 0.01
+USUAL_CROP = 0.875
+BAD_IMAGE_REMEDY = "Replace or remove it, or set dataset.skip_bad_images=true."
 
-# The splits' fingerprints cover this option.
-DropCopies = Annotated[bool, Incidental()]
+
+class Viewing(NamedTuple):
+    """The options that say how the images are seen."""
+
+    image_size: int | tuple[int, int]
+    crop: float | Literal["whole"] | None = None
+    antialias: bool = True
+    bit_depth: int | None = None
+    drop_copies: bool = False
 
 
 class Checks(NamedTuple):
@@ -69,6 +67,8 @@ class StoredImages(Split):
     def objections(self, title: str) -> Iterator[str]:
         """Counts the images that are not seen as they are stored, and objects if many would lose their contents."""
         entries = self._entries
+        for row in np.flatnonzero(entries["garbled"])[:1]:
+            yield f"{self.describe(row)} is truncated or zeroed in part. {BAD_IMAGE_REMEDY}"
         levels = np.where(entries["deep"], entries["peak"] >> (self.bit_depth - 8), entries["peak"])
         is_blank = (levels >= 0) & (levels <= BLANK_LEVEL)
         for found, what, limit in (
@@ -79,11 +79,20 @@ class StoredImages(Split):
         ):
             if found.any():
                 first = self.describe(int(found.argmax())).rstrip(",")
-                log.info(
-                    "%s", count := f"{found.sum()} of the {len(self)} {title} images {what}. The first is {first}."
-                )
+                count = f"{found.sum()} of the {len(self)} {title} images {what}. The first is {first}."
+                log.info("%s", count)
                 if found.mean() > limit:
                     yield f"{count} Set dataset.bit_depth to the bits in use."
+
+    def object_to_crop(self, height: int, width: int) -> Iterator[str]:
+        ratios = self._entries["aspect"] * height / width
+        if (seen := np.median(USUAL_CROP**2 * np.minimum(ratios, 1 / ratios))) < 0.5:
+            aspect, side = np.median(self._entries["aspect"]) ** 0.5, (height * width) ** 0.5
+            yield (
+                f"the centre crop would hide {1 - seen:.0%} of a typical training image. Give the views their shape, "
+                f"with dataset.image_size={max(round(side / aspect), 1)},{max(round(side * aspect), 1)}, or squeeze "
+                "them with dataset.crop=whole. If their centres are enough, set dataset.crop=0.875."
+            )
 
     def keep(self, rows: np.ndarray) -> None:
         self._entries, self.labels = self._entries[rows], self.labels[rows]
@@ -111,43 +120,32 @@ class StoredImages(Split):
     def _read(self, index: int) -> bytes:
         file, _, offset, _, length, crc, *_ = self._entries[index].item()
         try:
-            descriptor = os.open(self._files[file], os.O_RDONLY)
-            try:
-                image = os.pread(descriptor, length, offset)
-            finally:
-                os.close(descriptor)
+            with open(self._files[file], "rb", buffering=0) as stream:  # noqa: PTH123
+                image = os.pread(stream.fileno(), length, offset)
         except OSError as error:
             raise InputError(f"cannot read {self.describe(index)}: {error.strerror}. Restore it and resume.") from None
         if zlib.crc32(image) != crc:
-            raise InputError(
-                f"{self.describe(index)} fails its checksum: it changed on the disk. Restore it and resume."
-            )
+            raise InputError(f"{self.describe(index)} fails its checksum, so it has changed. Restore it and resume.")
         return image
 
 
 def stored_dataset(
-    train: StoredImages,
-    evaluation: Evaluation[StoredImages],
-    class_names: Sequence[str],
-    image_size: int,
-    bit_depth: int | None,
-    drop_copies: bool,
+    train: StoredImages, evaluation: Evaluation[StoredImages], class_names: Sequence[str], viewing: Viewing
 ) -> Dataset:
     """All splits take the bit depth that the training images need, so that a dark image stays dark."""
-    if bit_depth is None:
-        bit_depth = next((bits for bits in USUAL_BIT_DEPTHS if 0 < train.deep_peak < 1 << bits), 16)
-        if bit_depth < 16:
-            log.info("The 16-bit images reach %d, so they are read as %d bits.", train.deep_peak, bit_depth)
-    objections = list(evaluation.objections)
+    depth = viewing.bit_depth or next((bits for bits in USUAL_BIT_DEPTHS if 0 < train.deep_peak < 1 << bits), 16)
+    if depth < 16 and not viewing.bit_depth:
+        log.info("The 16-bit images reach %d, so they are read as %d bits.", train.deep_peak, depth)
+    height, width = np.resize(viewing.image_size, 2).tolist()
+    objections = [*evaluation.objections, *(() if viewing.crop else train.object_to_crop(height, width))]
     for title, split in (("training", train), ("test", evaluation.test), ("validation", evaluation.validation)):
         if isinstance(split, StoredImages):
-            objections += [] if split is train else _without_copies(split, train, drop_copies)
-            split.use_bit_depth(bit_depth)
+            objections += [] if split is train else _without_copies(split, train, viewing.drop_copies)
+            split.use_bit_depth(depth)
             objections += split.objections(title)
-    shape, statistics = (image_size, image_size, 3), (IMAGENET_MEAN, IMAGENET_DEVIATION)
-    return Dataset(
-        train, evaluation.test, tuple(class_names), shape, *statistics, evaluation.validation, (*objections,)
-    )
+    reading = Reading(viewing.crop or USUAL_CROP, viewing.antialias, depth if train.deep_peak else viewing.bit_depth)
+    facts = tuple(class_names), (height, width, 3), IMAGENET_MEAN, IMAGENET_DEVIATION
+    return Dataset(train, evaluation.test, *facts, evaluation.validation, tuple(objections), reading)
 
 
 def _without_copies(split: StoredImages, train: StoredImages, drop: bool) -> Iterator[str]:
@@ -168,16 +166,13 @@ def describe_place(file: str, record: int) -> str:
     return f"{file}, record {record}," if record >= 0 else file
 
 
-def examined(image: bytes, file: str, record: int, checks: Checks) -> tuple[int, ...]:
+def examined(image: bytes, file: str, record: int, checks: Checks) -> tuple[object, ...]:
     """An entry's fields from `length` on. It refuses a bad image, unless those are to be skipped."""
     # Evaluation comes after an epoch, which a bad image that is met only then would waste.
     facts = inspect_image(image, thorough=checks.skip_bad_images or not checks.training)
-    if facts.problem and not checks.skip_bad_images:
-        raise InputError(
-            f"{describe_place(file, record)} cannot be decoded: {facts.problem}. Replace or remove it, or set "
-            "dataset.skip_bad_images=true."
-        )
-    return len(image), zlib.crc32(image), bool(facts.problem), *facts[1:]
+    if facts.problem and not checks.skip_bad_images and not facts.garbled:
+        raise InputError(f"{describe_place(file, record)} cannot be decoded: {facts.problem}. {BAD_IMAGE_REMEDY}")
+    return len(image), zlib.crc32(image), bool(facts.problem) and checks.skip_bad_images, *facts[1:]
 
 
 def cached_index(files: Sequence[str], checks: Checks, settings: object, build: Callable[[], np.ndarray]) -> np.ndarray:
@@ -188,11 +183,11 @@ def cached_index(files: Sequence[str], checks: Checks, settings: object, build: 
         raise InputError(f"cannot read {error.filename}: {error.strerror}. Restore or remove it.") from None
 
     def store(folder: Path) -> None:
-        build().tofile(folder / "entries")
-        (folder / "sha256").write_text(file_digest(folder / "entries"))
+        np.savez(folder / "index.npz", entries=build())
 
     folder = cached("indexes", digest(INDEX_VERSION, list(files), np.array(states), checks, settings), store, _is_whole)
-    entries = np.fromfile(folder / "entries", ENTRY)
+    with np.load(folder / "index.npz") as stored:
+        entries = stored["entries"]
     if len(bad := entries[entries["bad"]]):
         first = describe_place(files[bad["file"][0]], bad["record"][0]).rstrip(",")
         log.warning("Skipping %d bad image(s) of %d. The first is %s.", len(bad), len(entries), first)
@@ -206,7 +201,6 @@ def cached_index(files: Sequence[str], checks: Checks, settings: object, build: 
 
 
 def _is_whole(folder: Path) -> bool:
-    try:
-        return (folder / "sha256").read_bytes() == file_digest(folder / "entries").encode()
-    except OSError:
-        return False
+    with contextlib.suppress(Exception), zipfile.ZipFile(folder / "index.npz") as index:  # Damage can raise anything.
+        return index.testzip() is None
+    return False

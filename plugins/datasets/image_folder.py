@@ -1,16 +1,15 @@
 import dataclasses
-from typing import Annotated
 
 import numpy as np
 
-from framework import Dataset, Incidental, InputError, Location, log, progress, read_image_file, register
+from framework import Dataset, InputError, Location, log, progress, read_image_file, register, several_labels
 
 from ._class_names import class_numbers, number_classes, refuse_respelled
 from ._folder_layout import Layout
 from ._label_files import Columns, Examples
-from ._roles import VALIDATION_NAMES, ReadValidation, choose_evaluation
-from ._sizes import BitDepth, ImageSize
-from ._stored_images import ENTRY, Checks, DropCopies, StoredImages, cached_index, examined, stored_dataset
+from ._options import BitDepth, Choice, Crop, ImageSize
+from ._roles import VALIDATION_NAMES, choose_evaluation
+from ._stored_images import ENTRY, Checks, StoredImages, Viewing, cached_index, examined, stored_dataset
 
 
 @register("dataset")
@@ -18,6 +17,8 @@ def image_folder(
     *,
     data_dir: Location,
     image_size: ImageSize = 224,
+    crop: Crop | None = None,
+    antialias: bool = True,
     skip_bad_images: bool = False,
     train_split: str = "",
     validation_split: str = "",
@@ -27,10 +28,12 @@ def image_folder(
     test_labels: Location | None = None,
     file_column: str = "",
     label_column: str = "",
-    find_label_files: Annotated[bool, Incidental()] = True,
+    split_column: bool = True,
+    joined_labels: bool = False,
+    find_label_files: Choice = True,
     bit_depth: BitDepth | None = None,
-    read_validation: ReadValidation = True,
-    drop_copies: DropCopies = False,
+    read_validation: Choice = True,
+    drop_copies: Choice = False,
 ) -> Dataset:
     """Image files, labelled by their folders, as in train/CLASS/, or by a file, as in train.csv.
 
@@ -38,13 +41,16 @@ def image_folder(
     within `data_dir`, and `*_labels` its file of labels. `drop_copies` leaves out the evaluation images that are
     copies of training images.
     """
-    layout = Layout(data_dir, Columns(file_column, label_column), find_label_files)
+    layout = Layout(data_dir, Columns(file_column, label_column, split_column), find_label_files)
     training = layout.training(train_split, train_labels)
     numbers = number_classes(training.classes, training.source)
     if training.source.is_file():
+        for objection in () if joined_labels else several_labels(numbers, training.source):
+            raise InputError(f"{objection} Or set dataset.joined_labels=true.")
         refuse_respelled(numbers, training.source)
     test_split = test_split or ("test" if test_labels else "")
-    validation_split = validation_split or (layout.validation_name() if validation_labels else "")
+    if validation_labels and not validation_split:
+        validation_split = next(filter(layout.found.__contains__, VALIDATION_NAMES), "validation")
 
     def load(name: str) -> StoredImages:
         validates = name == validation_split or (name != test_split and name in VALIDATION_NAMES)
@@ -59,12 +65,11 @@ def image_folder(
 
     evaluation = choose_evaluation(data_dir, layout.found, load, test_split, validation_split, read_validation)
     train = _index(training, numbers, Checks(skip_bad_images, training=True))
-    log.info(
-        "%s: %d training and %d evaluation images in %d classes, with the training labels from %s.",
-        *(data_dir, len(train), len(evaluation.test), len(numbers), training.source),
-    )
+    sizes = f"{len(train)} training and {len(evaluation.test)} evaluation images in {len(numbers)} classes"
+    log.info("%s: %s, with the training labels from %s.", data_dir, sizes, training.source)
     evaluation = dataclasses.replace(evaluation, objections=(*layout.objections, *evaluation.objections))
-    return stored_dataset(train, evaluation, list(numbers), image_size, bit_depth, drop_copies)
+    viewing = Viewing(image_size, crop, antialias, bit_depth, drop_copies)
+    return stored_dataset(train, evaluation, list(numbers), viewing)
 
 
 def _index(examples: Examples, numbers: dict[str, int], checks: Checks) -> StoredImages:

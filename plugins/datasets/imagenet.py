@@ -1,11 +1,18 @@
-from typing import Literal
+import json
+from pathlib import Path
+from typing import Any, Literal
 
-from framework import Dataset, Location, register
+import numpy as np
 
-from ._records import load_records
-from ._roles import ReadValidation
-from ._sizes import BitDepth, Classes, ImageSize
-from ._stored_images import DropCopies
+from framework import MAX_CLASSES, Dataset, InputError, Location, count_classes, log, read_json, register
+
+from ._options import BitDepth, Choice, Classes, Crop, ImageSize
+from ._record_index import Keys, first_features, index_shards
+from ._roles import UnlabelledError, choose_evaluation
+from ._shards import Shards
+from ._stored_images import Checks, StoredImages, Viewing, cached_index, stored_dataset
+
+USUAL_KEYS = {"image_key": ("image/encoded", "image"), "label_key": ("image/class/label", "label")}
 
 
 @register("dataset")
@@ -13,6 +20,8 @@ def imagenet(
     *,
     data_dir: Location,
     image_size: ImageSize = 224,
+    crop: Crop | None = None,
+    antialias: bool = True,
     classes: Classes | None = None,
     first_label: Literal[0, 1] | None = None,
     image_key: str = "",
@@ -20,23 +29,116 @@ def imagenet(
     skip_bad_images: bool = False,
     test_split: str = "",
     bit_depth: BitDepth | None = None,
-    read_validation: ReadValidation = True,
-    drop_copies: DropCopies = False,
+    read_validation: Choice = True,
+    drop_copies: Choice = False,
 ) -> Dataset:
     """TFRecord shards of ImageNet, or of any image set in one of its layouts.
 
     The feature keys, the class count and the first label are found from the data; the options overrule that.
     """
-    return load_records(
-        data_dir,
-        image_size,
-        classes,
-        first_label,
-        image_key,
-        label_key,
-        skip_bad_images,
-        test_split,
-        bit_depth,
-        read_validation,
-        drop_copies,
+    shards = Shards(data_dir)
+    training = shards.training()
+    folder = training[0].parent
+    info = read_json(folder / "dataset_info.json") if (folder / "dataset_info.json").is_file() else {}
+    features = first_features(training)
+    keys = Keys(
+        _choose_key("image_key", image_key, "bytes_list", features, training[0]),
+        _choose_key("label_key", label_key, "int64_list", features, training[0]),
+    )
+    files, entries = _index(training, keys, Checks(skip_bad_images, training=True), info)
+    names = _stated_class_names(folder, keys.label)
+    if first_label is None:
+        first_label = 0 if names or keys.label == "label" else _find_first_label(entries["label"], data_dir)
+    train = StoredImages(files, entries, first_label)
+    if not classes and not names and np.ptp(train.labels) == 0:
+        raise InputError(
+            f"every training record in {data_dir} has the '{keys.label}' {entries['label'][0]}, so there is one class. "
+            "Set dataset.label_key if the labels are in another feature, or write the shards again."
+        )
+    classes = classes or len(names) or count_classes(train, first_label)
+    _check_labels(train, first_label, classes)
+
+    def load(name: str) -> StoredImages:
+        files, entries = _index(shards.named(name), keys, Checks(skip_bad_images, training=False), info)
+        if (entries["label"] == -1).all():
+            raise UnlabelledError(f"every label in {files[0]} and its series is -1, which marks it as withheld.")
+        split = StoredImages(files, entries, first_label)
+        _check_labels(split, first_label, classes)
+        return split
+
+    evaluation = choose_evaluation(data_dir, shards.found, load, test_split, read_validation=read_validation)
+    sizes = f"{len(train)} training and {len(evaluation.test)} evaluation records"
+    log.info("%s: %s with '%s' and '%s'; %d classes, labelled from %d.", data_dir, sizes, *keys, classes, first_label)
+    names = names if len(names) == classes else [str(label) for label in range(classes)]
+    return stored_dataset(train, evaluation, names, Viewing(image_size, crop, antialias, bit_depth, drop_copies))
+
+
+def _check_labels(split: StoredImages, first_label: int, classes: int) -> None:
+    """Quotes the label as stored. The first label and the class count may have been misjudged from a subset."""
+    if not len(wrong := np.flatnonzero((split.labels < 0) | (split.labels >= classes))):
+        return
+    stored, remedy = split.labels[wrong[0]] + first_label, "Correct"
+    if stored == 0:
+        remedy = "If the labels count from 0, set dataset.first_label=0. Otherwise correct"
+    elif stored > 0:
+        remedy = f"If there are more classes, set dataset.classes={split.labels.max() + 1} or higher. Otherwise correct"
+    raise InputError(
+        f"{split.describe(int(wrong[0]))} has the label {stored}, out of the range {first_label} to "
+        f"{first_label + classes - 1}. {remedy} the {len(wrong)} such label(s) of the split."
+    )
+
+
+def _choose_key(option: str, given: str, kind: str, features: dict[str, str], shard: Path) -> str:
+    candidates = sorted(key for key, found in features.items() if found == kind)
+    usual = [key for key in USUAL_KEYS[option] if key in candidates]
+    chosen = [key for key in candidates if key == given] if given else usual or candidates
+    if len(chosen) != 1:
+        raise InputError(f"{shard} has the {kind} features {candidates}. Set dataset.{option} to the right one.")
+    return chosen[0]
+
+
+def _index(shards: list[Path], keys: Keys, checks: Checks, info: dict[str, Any]) -> tuple[list[str], np.ndarray]:
+    def build() -> np.ndarray:
+        entries = index_shards(shards, keys, checks)
+        counts = np.bincount(entries["file"], minlength=len(shards))
+        for shard, count, expected in zip(shards, counts, lengths, strict=False):
+            if count != expected:
+                raise InputError(
+                    f"{shard} has {count} records, but dataset_info.json says {expected}, so it is truncated. "
+                    "Copy it again, or remove that file if the shard was cut on purpose."
+                )
+        return entries
+
+    stated = (split for split in info.get("splits", ()) if f"-{split.get('name')}." in shards[0].name)
+    lengths = [int(length) for split in stated for length in split.get("shardLengths", ())]
+    files = [str(shard) for shard in shards]
+    entries = cached_index(files, checks, [keys, lengths], build)
+    if len(entries) == 0:
+        raise InputError(f"the split of {shards[0]} is empty: it has no usable record. Copy or write it again.")
+    return files, entries
+
+
+def _stated_class_names(folder: Path, label_key: str) -> list[str]:
+    """From the files that make_tfrecords and TFDS write beside the shards, if any."""
+    if (folder / "classes.json").is_file() and isinstance(names := read_json(folder / "classes.json"), list):
+        return [str(name) for name in names]
+    if (listed := folder / f"{label_key}.labels.txt").is_file():
+        return [line for line in listed.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line]
+    try:
+        feature = json.loads((folder / "features.json").read_bytes())["featuresDict"]["features"][label_key]
+        count = int(feature["classLabel"]["numClasses"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    if count > MAX_CLASSES:
+        raise InputError(f"{folder}/features.json has {count} classes, above the limit of {MAX_CLASSES}. Correct it.")
+    return [str(label) for label in range(count)]
+
+
+def _find_first_label(labels: np.ndarray, root: Path) -> Literal[0, 1]:
+    lowest, highest = int(labels.min()), int(labels.max())
+    if lowest <= 1 or highest == 1000:
+        return 0 if lowest <= 0 else 1
+    raise InputError(
+        f"the training labels in {root} run from {lowest} to {highest}, so they may count from 0 or from 1. "
+        "Set dataset.first_label, and dataset.classes if the highest class is absent."
     )

@@ -7,11 +7,21 @@ from typing import Annotated
 
 import numpy as np
 
-from framework import MAX_CLASSES, ArraySplit, Dataset, Incidental, InputError, Location, NoSplit, register
+from framework import (
+    MAX_CLASSES,
+    ArraySplit,
+    Dataset,
+    Incidental,
+    InputError,
+    Location,
+    NoSplit,
+    register,
+    several_labels,
+)
 
 from ._class_names import MISSING, class_numbers, number_classes, refuse_respelled
-from ._roles import SPLIT_NAMES, TRAINING_NAMES, ReadValidation, choose_evaluation
-from ._sizes import Classes
+from ._options import Choice, Classes
+from ._roles import SPLIT_NAMES, TRAINING_NAMES, choose_evaluation
 
 IMAGE_WORDS, LABEL_WORDS = ("x", "images", "image", "data"), ("y", "labels", "label", "targets")
 # Splits whose brightest pixels differ by more than this factor were scaled differently.
@@ -27,7 +37,7 @@ def npz(
     pixel_range: Annotated[tuple[float, float] | None, Incidental()] = None,
     axes: Annotated[str, Incidental()] = "",
     test_split: str = "",
-    read_validation: ReadValidation = True,
+    read_validation: Choice = True,
 ) -> Dataset:
     """A .npz file with arrays such as x_train, y_train, x_test and y_test, held in memory.
 
@@ -67,7 +77,8 @@ def npz(
     )
     others = [split for split in (evaluation.test, evaluation.validation) if isinstance(split, ArraySplit)]
     _check_scales(train, others, stated=bool(pixel_range))
-    objections = evaluation.objections + (() if classes or names else _check_first_label(train, others))
+    objections = evaluation.objections + several_labels(names, path)
+    objections += () if classes or names else _check_first_label(train, others)
     test = evaluation.test or NoSplit(f"{path} has the arrays {keys}, and among them no x_test with y_test.")
     class_names = list(names) or [str(label) for label in range(classes or 0)]
     dataset = Dataset.from_arrays(train, test, class_names or None, evaluation.validation)
@@ -130,8 +141,8 @@ def _as_numbers(labels: np.ndarray, names: dict[str, int], source: str) -> np.nd
         return labels
     if len(wrong := np.flatnonzero(((labels == 1).sum(1) != 1) | ((labels != 0).sum(1) != 1))):
         raise InputError(
-            f"{source} has labels of shape {labels.shape}, and row {wrong[0]} is not one-hot. Several labels an image "
-            "and soft labels are not supported. Store one whole number an image."
+            f"{source} has labels of shape {labels.shape}, and row {wrong[0]} is not one-hot. Several labels to an "
+            "image and soft labels are not supported. Store one whole number an image."
         )
     if names and labels.shape[1] != len(names):
         raise InputError(f"{source} has {labels.shape[1]} one-hot columns for {len(names)} classes. Encode all alike.")

@@ -29,7 +29,7 @@ class Grouping(NamedTuple):
             )
             raise InputError(
                 f"it relates groups of {size} examples, and a micro-batch of {count} cannot hold whole groups. Pass "
-                f"{remedy}, or depart from that size with --config.loss.group_size={count}."
+                f"{remedy}, or depart from that size by setting its group_size to {count}."
             )
         by_view = tf.transpose(tf.reshape(values, [count, self.plan.views, -1]), [1, 0, 2])
         return tf.reshape(by_view, [-1, size, by_view.shape[-1]])

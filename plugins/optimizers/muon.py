@@ -37,7 +37,7 @@ def muon(
     iterations: Annotated[Count, Range(at_most=10)] = 5,
     normalise: bool = False,
     base_rate: NonNegative = 1.0,
-    base: Annotated[Optimizer, Section("optimizer", "nesterov")],
+    base: Annotated[Optimizer, Section("optimizer", "nesterov", adopts=False)],
 ) -> Optimizer:
     """Nesterov momentum whose update of each hidden kernel is made nearly orthogonal.
 

@@ -1,15 +1,18 @@
-from collections.abc import Mapping
+import subprocess
+import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
 
-from framework import InputError, register
+from framework import InputError, register, torch_python
 
+from . import _in_torch
 from ._extras import optional
 from ._state_dicts import network_from
 
 MAX_BYTES = 2 << 30
+SETUP = "Run `make setup-torch` in Stillhouse's folder, or set STILLHOUSE_TORCH_PYTHON to a Python that has PyTorch."
 
 
 @register("reader", "pt")
@@ -39,29 +42,17 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:
-    torch = optional("torch", "pytorch", path)
-    if torch.__version__ < "2.6":
-        raise InputError(f"PyTorch {torch.__version__} can be made to run code by a file. Install 2.6 or later.")
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # The unpickler passes on whatever a damaged file makes it raise.
-        raise InputError(
-            f"{path} is truncated, or holds more than weights, such as a whole model, which would run code "
-            f"({type(error).__name__}). Where it was made, write torch.save(model.state_dict(), FILE)."
-        ) from None
-    for key in ("state_dict", "model"):
-        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
-            stored = stored[key]
-    if not isinstance(stored, Mapping) or not all(torch.is_tensor(value) for value in stored.values()):
-        found = f"the keys {', '.join(map(str, list(stored)[:6]))}" if isinstance(stored, Mapping) else type(stored)
-        raise InputError(
-            f"{path} holds {found}, but no state dict, bare or under 'model' or 'state_dict'. "
-            "Write torch.save(model.state_dict(), FILE)."
-        )
-    try:
-        return {
-            str(key): (value.detach().float() if value.is_floating_point() else value).numpy()
-            for key, value in stored.items()
-        }
-    except (TypeError, RuntimeError):
-        raise InputError(f"{path} holds quantised or sparse weights. Give the network in plain floats.") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [torch_python(), "-P", _in_torch.__file__, str(path), f"{scratch}/state.npz"]
+        try:
+            done = subprocess.run(words, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise InputError(f"cannot start {words[0]}: {error.strerror}. {SETUP}") from None
+        if done.returncode == _in_torch.REFUSED:
+            raise InputError(f"{path} {done.stdout.strip()}")
+        if done.returncode:
+            cause = (done.stdout or done.stderr).strip().rpartition("\n")[2] or f"status {done.returncode}"
+            raise InputError(f"reading {path} needs PyTorch, which failed in {words[0]} ({cause}). {SETUP}")
+        with np.load(words[-1]) as stored:
+            names, *arrays = stored.values()
+    return dict(zip(names.tolist(), arrays, strict=True))

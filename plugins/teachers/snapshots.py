@@ -64,7 +64,8 @@ class Snapshots(StoredLogits):
             raise InputError(f"teacher.count is {count}, but the teacher trains for {candidates} steps. Lower it.")
         self.count, self.fingerprint, self._dtype = count, digest(inputs, count, dtype), dtype
         self._candidates = candidates
-        self.trained_on = self._run.trained_on(experiment.dataset.train)
+        has_begun = self._run.config_file.is_file()
+        self.trained_on = self._run.trained_on(experiment.dataset.train) if has_begun else experiment.trained_on
         if scan:
             self.vetting = Vetting([f"teacher {number}" for number in range(count)], trusted=True)
 

@@ -2,7 +2,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from framework import TrackedRun, Tracker, register
+from framework import Stopped, TrackedRun, Tracker, register
 
 from ._clients import metrics_of, require
 
@@ -39,5 +39,11 @@ class WeightsAndBiases(Tracker):
         self._run.log({"step": line["step"], **metrics_of(line)})
 
     def finish(self, summary: Mapping[str, Any] | None) -> None:
+        if summary is None:  # With any exit code but 0, W&B then shows it as preempted.
+            self._run.mark_preempting()
         self._run.summary.update(dict(summary or {}))
-        self._run.finish()
+        self._run.finish(Stopped.exit_status if summary is None else 0)
+
+    def fail(self, error: str) -> None:
+        self._run.summary.update({"error": error})
+        self._run.finish(1)

@@ -48,7 +48,7 @@ def test_a_folder_as_people_keep_it(evaluation):
         ("train/9/empty.jpg", b"", "empty"),
         ("train/9/cut.jpg", FILES["9/a.JPG"][:-60], "truncated"),
         ("train/9/scan.tif", encoded(picture(0), "TIFF")[:-99], "truncated"),
-        ("train/9/phone.heic", b"\0\0\0\x18ftypheic", "not JPEG"),
+        ("train/9/phone.heic", b"\0\0\0\x18ftypheic", "it is HEIC"),
         ("train/loose.jpg", FILES["9/a.JPG"], "no class"),
         ("val/11/a.jpg", FILES["9/a.JPG"], "class '11'"),
     ],

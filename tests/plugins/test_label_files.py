@@ -1,10 +1,12 @@
 """Labels that are kept in a file."""
 
+import itertools
+import shutil
 from pathlib import Path
 
 import pytest
 
-from framework import Experiment
+from framework import Experiment, several_labels
 from tests.support import dataset, encoded, examples_of, picture, put_file, refused
 
 SECTION = {"name": "image_folder", "data_dir": "data", "image_size": 8}
@@ -232,7 +234,7 @@ def test_the_parts_of_an_archive_beside_a_table_of_any_name_are_not_classes():
         put_file(f"data/part_{number // 2}/{number}.png", IMAGES[number])
     put_file("data/skin_metadata.csv", table("{},{},50\n", "image_id,dx,age\n"))
     with refused("skin_metadata.csv", "part_0", "dataset.train_labels"):
-        training()
+        Experiment({"dataset": SECTION, "model": "linear", "holdout": 1}).refuse_objections()
     section = SECTION | {"train_labels": "data/skin_metadata.csv", "label_column": "dx"}
     loaded = Experiment({"dataset": section, "model": "linear"}).stored_dataset
     assert examples_of(loaded, loaded.train) == EXPECTED
@@ -267,4 +269,67 @@ def test_a_column_of_splits_is_obeyed(heading, values, roles, in_subfolders):
         assert (split and set(examples_of(loaded, split))) == expected
     put_file("data/labels.csv", f"image,{heading},label\n{rows.replace(f',{values[-1]},b', ',later,b')}")
     with refused("has the split 'later'"):
-        dataset(**SECTION)
+        Experiment({"dataset": SECTION, "model": "linear", "holdout": 1}).refuse_objections()
+    assert len(Experiment({"dataset": SECTION | {"split_column": False}, "model": "linear"}).stored_dataset.train) == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table('{{"file_name": "{}.png", "label": "{}"}}\n'),
+        table('{{"id": 7, "file_name": "{}.png", "boxes": {{"a": [1, 2]}}, "labels": ["{}"]}}\r\n\n', "\ufeff"),
+    ],
+)
+def test_json_lines_are_a_table_too(text):
+    write(text, "train/metadata.jsonl")
+    assert training() == EXPECTED
+    write(text + "{", "train/metadata.jsonl")
+    with refused("metadata.jsonl", "not a JSON object"):
+        training()
+
+
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("0.0", "1.0"), ("False", "True")])
+def test_one_hot_columns_are_classes(no, yes):
+    rows = [(number, f"{yes}, {no}" if label == "sea lion" else f"{no}, {yes}") for number, label in ROWS]
+    write(table(f"{{}}.png, {{}}, {no}\n", "filename, sea lion, éléphant, unused\n", rows), "train/_classes.csv")
+    assert training() == EXPECTED
+    write(table("{}.png,{},9\n", "filename,sea lion,éléphant,width\n", rows), "train/_classes.csv")
+    with refused("['width']", "one-hot"):
+        training()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.csv", "image,a,b\n0.png,1,0\n1.png,1,1\n"),
+        ("train.csv", "image,label\n0.png,a\n1.png,b\n0.png,b\n"),
+        *(
+            ("train.csv", f'image,label\n0.png,a\n1.png,b\n3.png,b\n2.png,"a{joint}b"\n')
+            for joint in (" ", ",", ";", "|", "+")
+        ),
+        ("train.csv", "image,label\n0.png,a\n1.png,\"['b', 'c']\"\n"),
+        ("train.jsonl", '{"image": "0.png", "label": [1]}\n{"image": "1.png", "label": [2, 3]}'),
+    ],
+)
+def test_several_labels_to_an_image_are_refused_as_that(name, text):
+    write(text, name)
+    shutil.rmtree("data/val")
+    with refused(name, "several labels to an image"):
+        Experiment({"dataset": SECTION, "model": "linear", "holdout": 1}).refuse_objections()
+
+
+def test_names_of_several_words_are_not_taken_for_several_labels():
+    tags = ["clear", "haze", "road", "water", "forest", "farm"]
+    assert several_labels({" ".join(each) for size in (2, 3, 4) for each in itertools.combinations(tags, size)}, "")
+    colours_and_cars = {f"{a} {b}" for a, b in itertools.product(tags, ["car", "bus", "van", "truck", "tram"])}
+    for names in (["lion", "sea lion", "tench, Tinca tinca", "hen (female)", "C++", "A+", "A"], colours_and_cars):
+        assert not several_labels(names, "")
+
+
+@pytest.mark.parametrize("text", ["image,label\n0.png,a\ngone.png,b\n", "image,label\n0.png,\xe9\n".encode("latin1")])
+def test_a_table_that_cannot_be_read_never_leaves_subfolders_for_classes(text):
+    for number, folder in enumerate(["train/part1", "train/part2", "val/part1"]):
+        put_file(f"data/{folder}/{number}.png", IMAGES[number])
+    put_file("data/train.csv", text)
+    (objection,) = dataset(**SECTION).objections
+    assert "may hold the labels" in objection and not dataset(**SECTION, find_label_files=False).objections

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import framework
 from framework import ArraySplit, Dataset
-from tests.support import command, environment, refused, tiny
+from tests.support import command, environment, put_file, refused, tiny
 from tests.torch_weights import DEVIATION, MEAN, families, images, state_dict
 
 FAMILIES = families()
@@ -130,27 +130,40 @@ def test_sixteen_bit_weights(dtype):
     np.testing.assert_equal(model.get_layer("fc").kernel.numpy(), arrays["module.fc.weight"].astype(np.float32).T)
 
 
-@pytest.mark.parametrize(
-    ("file", "module", "extra"), [("a.pth", "torch", "pytorch"), ("a.safetensors", "safetensors", "hub")]
-)
-def test_a_missing_extra_is_named(monkeypatch, file, module, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    Path(file).touch()
-    with refused(module, f"pip install '.[{extra}]'"):
-        framework.load_network(file, options=OPTIONS)
+def test_what_is_missing_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    Path("a.safetensors").touch()
+    with refused("safetensors", "pip install '.[hub]'"):
+        framework.load_network("a.safetensors", options=OPTIONS)
+    put_file("a.pth", "")
+    put_file("hidden/torch.py", "raise ModuleNotFoundError('No module named torch')")
+    monkeypatch.setenv("PYTHONPATH", "hidden")
+    for python in (sys.executable, "absent/python"):
+        monkeypatch.setenv("STILLHOUSE_TORCH_PYTHON", python)
+        with refused(python, "make setup-torch"):
+            framework.load_network("a.pth", options=OPTIONS)
 
 
+SAVING = """
+import numpy, torch
+tensors = {key: torch.tensor(value) for key, value in numpy.load("state.npz").items()}
+prefixed = {f"module.{key}": value for key, value in tensors.items()}
+torch.save(tensors, "bare.pt")
+torch.save({"model": tensors, "epoch": 240}, "new.pth")
+torch.save({"state_dict": prefixed, "best_prec1": 91.7}, "old.th", _use_new_zipfile_serialization=False)
+torch.save(torch.nn.Linear(1, 1), "whole.pt")
+torch.save({"net": tensors}, "other.pt")
+"""
+
+
+@pytest.mark.slow
 def test_pickled_files():
-    torch = pytest.importorskip("torch")
-    tensors = {key: torch.tensor(value) for key, value in state().items()}
-    prefixed = {f"module.{key}": value for key, value in tensors.items()}
-    torch.save(tensors, "bare.pt")
-    torch.save({"model": tensors, "epoch": 240}, "new.pth")
-    torch.save({"state_dict": prefixed, "best_prec1": 91.7}, "old.th", _use_new_zipfile_serialization=False)
+    if subprocess.run([framework.torch_python(), "-c", "import torch"], capture_output=True).returncode:
+        pytest.skip("it needs `make setup-torch`")
+    np.savez("state.npz", **state())
+    subprocess.run([framework.torch_python(), "-c", SAVING], check=True)
     for file in ("bare.pt", "new.pth", "old.th"):
         assert_is(framework.load_network(file, options=OPTIONS), "resnet14")
-    torch.save(torch.nn.Linear(1, 1), "whole.pt")
-    torch.save({"net": tensors}, "other.pt")
     for file, cause in (("whole.pt", "would run code"), ("other.pt", "the keys net")):
         with refused(cause, "model.state_dict()"):
             framework.load_network(file, options=OPTIONS)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import framework
 from framework import InputError
-from plugins.datasets import _records
+from plugins.datasets import imagenet
 from tests.support import dataset, encoded, hollow_jpeg, logged, mutations, picture, refused, small
 from tools.records import write_shards
 
@@ -77,8 +77,8 @@ def test_what_is_ambiguous_asks_for_an_option():
 
 
 def test_the_index_is_built_once_and_again_when_a_shard_changes(monkeypatch):
-    built, original = [], _records.index_shards
-    monkeypatch.setattr(_records, "index_shards", lambda *arguments: built.append(1) or original(*arguments))
+    built, original = [], imagenet.index_shards
+    monkeypatch.setattr(imagenet, "index_shards", lambda *arguments: built.append(1) or original(*arguments))
     section = write()
     before = sorted(Path("shards").iterdir())
     assert_right(dataset(**section))
@@ -195,7 +195,7 @@ def test_a_shard_that_changes_under_a_run_is_noticed():
 def test_mutated_shards_and_indexes_are_read_right_or_refused():
     section, shard = write(), Path("shards/train-00001-of-00003")
     assert_right(dataset(**section))
-    for file in Path("cache/indexes").glob("*/entries"):
+    for file in Path("cache/indexes").glob("*/index.npz"):
         for data in mutations(file.read_bytes(), seed=0, count=12):
             file.write_bytes(data)
             assert_right(dataset(**section))

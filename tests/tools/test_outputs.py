@@ -40,7 +40,7 @@ def test_a_tool_replaces_its_own_output_only_and_whole_or_not_at_all(run, name):
     Path("links", name).symlink_to(Path("disk", name).absolute())
     tool("links")
     before = snapshot("disk"), snapshot("links")
-    assert Path("links", name).is_symlink() and before[0]
+    assert [path.is_symlink() for path in Path("links").iterdir()] == [True] and before[0]
     message = tool("links", status=1, prefix=["prlimit", "--fsize=300"], PYTHONDONTWRITEBYTECODE="1")
     assert message.splitlines()[-1].startswith("error: cannot write") and "Traceback" not in message
     after = ({path: data for path, data in snapshot(each).items() if path.name[0] != "."} for each in ("disk", "links"))

@@ -1,12 +1,15 @@
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from tests.support import ROOT, command, config_flag, finish, refused, small, start, tiny, wait_until
-from tools.sweeps import local, planning
+import framework
+from tests.support import ROOT, command, config_flag, finish, put_file, refused, small, start, tiny, wait_until
+from tools.sweeps import local, planning, status
+from tools.sweeps.manifest import Run
 from tools.sweeps.planning import list_arms
 
 
@@ -90,3 +93,18 @@ def test_a_varied_option_crosses_only_with_the_plugins_that_have_it():
     arms = list_arms(spec, ["optimizer.name=nesterov,sam", "optimizer.roh=0.05,0.1"], [], {})
     with refused("optimizer.roh is not an option"):
         planning.validated_runs(spec, arms, 1, Path("sweep"))
+
+
+def test_the_status_counts_runs_and_estimates_the_time_from_their_steps(monkeypatch, notes):
+    clock = [1000.0]
+    monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    first, second = (Run(arm, 0, framework.RunFolder(Path(arm)), (), steps=100) for arm in "ab")
+    shown = status.Status([first, second], finished=3)
+    shown.show([first], [second])
+    assert "3 done, 1 running, 1 left; a, seed 0, at step 0 of 100." in notes()
+    put_file("a/metrics.jsonl", '{"step": 40, "epoch": 1, "split": "train"}\n')
+    clock[0] += 80
+    shown.show([first], [second])
+    assert "3 done, 1 running, 1 left, about 0:05:20 to go; a, seed 0, at step 40 of 100." in notes()
+    shown.show([second], [])
+    assert "4 done, 1 running, 0 left, about 0:03:20 to go" in notes()

@@ -84,7 +84,7 @@ def plain_records(spec: dict[str, Any], gate: Gate) -> None:
             use_image_if_no_bounding_boxes=True,
         )
         pixels = tf.io.decode_and_crop_jpeg(image, tf.concat([corner[:2], extent[:2]], 0), channels=3)
-        return tf.image.random_flip_left_right(tf.image.resize(pixels, (224, 224))), label
+        return tf.image.random_flip_left_right(tf.image.resize(pixels, (224, 224), antialias=True)), label
 
     records = tf.data.TFRecordDataset(spec["shards"]).repeat().shuffle(1000)
     for number, _ in enumerate(records.map(view, tf.data.AUTOTUNE).batch(spec["batch_size"]).prefetch(2)):

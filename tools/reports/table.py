@@ -37,6 +37,9 @@ class Row:
     marks: str
     validation_mean: float | None = None
     validation_deviation: float | None = None
+    # Which images the accuracies are of.
+    reported_rows: str = ""
+    validation_rows: str = ""
     # The mean and the deviation of each metric that was asked for.
     shown: list[tuple[float | None, float | None]] = field(default_factory=list)
 
@@ -144,6 +147,8 @@ def _row(arm: Arm, baseline: Arm) -> Row:
         marks=", ".join(f"{count} {mark}" for mark, count in sorted(collections.Counter(arm.marks).items())),
         validation_mean=_mean(validation),
         validation_deviation=statistics.stdev(validation) if len(validation) > 1 else None,
+        reported_rows=name_splits(summaries, "test") if summaries else "",
+        validation_rows=name_splits(summaries, "validation") if validation else "",
     )
 
 

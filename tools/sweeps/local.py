@@ -7,22 +7,23 @@ import time
 from framework import heartbeat, log
 
 from .manifest import Run
+from .status import Status
 
 
-def run_all(runs: list[Run], parallel: int | None, environment: dict[str, str]) -> list[int]:
-    """The runs' exit statuses. A signal is passed on, and each run saves before this returns."""
+def run_all(runs: list[Run], finished: int, parallel: int | None, environment: dict[str, str]) -> list[int]:
+    """The runs' exit statuses. A signal is passed on, and each run saves before this returns.
+
+    `finished` counts the sweep's runs that need no start.
+    """
     gpus = _list_gpus(environment)
     free = [environment | share for share in _gpu_shares(gpus, parallel or len(gpus) or 1)]
-    waiting, statuses = list(runs), []
+    waiting, statuses, status = list(runs), [], Status(runs, finished)
     active: dict[subprocess.Popen[bytes], tuple[Run, dict[str, str]]] = {}
     try:
         while waiting or active:
             heartbeat()
             while waiting and free:
                 run, slot = waiting.pop(0), free.pop(0)
-                log.info(
-                    "[%d/%d] %s, seed %d: %s", len(runs) - len(waiting), len(runs), run.arm, run.seed, run.log_file
-                )
                 active[_start(run, slot)] = run, slot
             for process in [process for process in active if process.poll() is not None]:
                 run, slot = active.pop(process)
@@ -31,6 +32,7 @@ def run_all(runs: list[Run], parallel: int | None, environment: dict[str, str]) 
                 if process.returncode not in (0, 75):
                     run.failure_file.write_text(f"{process.returncode}\n")
                     log.warning("%s, seed %d, failed with status %d.", run.arm, run.seed, process.returncode)
+            status.show([run for run, _ in active.values()], waiting)
             time.sleep(0.1)
     finally:
         for process in active:

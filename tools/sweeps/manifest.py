@@ -16,6 +16,8 @@ class Run:
     flags: tuple[str, ...]
     # Such a run is started even if it has finished, to record that its change of code is accepted.
     has_other_code: bool = False
+    # How many it takes in all.
+    steps: int = 0
 
     @property
     def log_file(self) -> Path:
@@ -35,6 +37,10 @@ class Run:
             return "failed"
         return "pending" if status == "new" else status
 
+    def steps_done(self) -> int:
+        line, _ = self.folder.last_metrics()
+        return line["step"] if line else 0
+
     def detail(self) -> str:
         state = self.state()
         if state == "finished":
@@ -43,8 +49,7 @@ class Run:
             return f"{chosen_on}test accuracy {final['accuracy']:.2%}"
         if state in ("failed", "diverged"):
             return f"see {self.log_file}"
-        line, _ = self.folder.last_metrics()
-        return f"step {line['step']}" if line else ""
+        return f"step {step}" if (step := self.steps_done()) else ""
 
 
 def validates(evaluation: dict[str, Any]) -> bool:

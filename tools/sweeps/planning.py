@@ -88,9 +88,8 @@ def validated_runs(spec: str, arms: Arms, seeds: int, root: Path, accept_code_ch
                 if seed == config["seed"] or folder.config_file.exists():
                     seeded = experiment if seed == config["seed"] else experiment.replace(seed=seed)
                     changes = framework.check(seeded, folder.path)["plan"]["code_changes"]
-                runs.append(
-                    (seed - config["seed"], Run(arm, seed, folder, (f"--config={spec}", *flags), bool(changes)))
-                )
+                run = Run(arm, seed, folder, (f"--config={spec}", *flags), bool(changes), experiment.plan.total_steps)
+                runs.append((seed - config["seed"], run))
                 heartbeat()
         except InputError as error:
             raise InputError(f"in the arm {arm}: {error}") from None

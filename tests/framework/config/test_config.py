@@ -48,7 +48,10 @@ def test_flags_mean_what_they_plainly_say(key, text, value):
     ("overrides", "fragments"),
     [
         ({"epoch": "3"}, ["epoch", "Did you mean 'epochs'"]),
-        ({"learning_rate": "1"}, ["schedule.learning_rate"]),
+        ({"learning_rate": "1"}, ["belongs at schedule.learning_rate"]),
+        ({"optimizer.learning_rate": "1"}, ["belongs at schedule.learning_rate"]),
+        ({"optimizer.weight_decay": "1"}, ["belongs at weight_decay"]),
+        ({"model.image_size": "8"}, ["belongs at dataset.image_size"]),
         ({"optimizer.name": "nestrov"}, ["optimizer.name", "Did you mean 'nesterov'"]),
         ({"optimizer.momentun": "1"}, ["optimizer.momentun", "'momentum'"]),
         ({"optimizer.name": "sam", "optimizer.momentum": "0.5"}, ["optimizer.base.momentum"]),
@@ -268,3 +271,9 @@ def test_a_path_that_cannot_be_used_is_named():
     for workdir in ("a" * 300, "loop/run"):
         with pytest.raises(framework.StillhouseError, match=workdir[:4]):
             framework.train(tiny(), workdir)
+
+
+def test_a_mix_and_muon_start_from_their_own_defaults_too():
+    written = tiny(mix={"name": "mixup", "alpha": 0.2}, optimizer={"name": "sam", "rho": 0.2})
+    config = framework.resolve_config(written, {"mix.name": "cutmix", "optimizer.name": "muon"})
+    assert (config["mix"]["alpha"], config["optimizer"]["base"]["name"]) == (1, "nesterov")

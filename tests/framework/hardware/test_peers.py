@@ -32,10 +32,10 @@ def test_a_server_hears_its_networks_only_and_no_one_before_it_is_filtered():
         assert [connects(source, port) for source in ("127.0.0.1", "127.0.1.9", "127.0.0.2")] == [True, True, False]
 
 
-def test_the_networks_are_the_workers_own_unless_they_are_listed(monkeypatch):
+def test_the_networks_are_the_workers_own_and_those_that_are_listed(monkeypatch):
     assert list(map(str, allowed_networks(["127.0.0.1:1", "127.0.0.3:2"], 1))) == ["127.0.0.1/32", "127.0.0.3/32"]
     monkeypatch.setenv("STILLHOUSE_PEERS", "127.0.1.7/24, ::1")
-    assert list(map(str, allowed_networks(["127.0.0.1:1"], 1))) == ["127.0.1.0/24", "::1/128"]
+    assert list(map(str, allowed_networks(["127.0.0.1:1"], 1))) == ["127.0.0.1/32", "127.0.1.0/24", "::1/128"]
     monkeypatch.setenv("STILLHOUSE_PEERS", "node1")
     with refused("STILLHOUSE_PEERS", "node1"):
         allowed_networks(["127.0.0.1:1"], 1)

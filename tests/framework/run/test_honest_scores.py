@@ -10,7 +10,7 @@ import framework
 from framework import ArraySplit, Experiment
 from framework.data.subsets import choose_rows
 from tests.known_teachers import arrays, distilling, folders
-from tests.support import DATA, dataset, logged, refused, tiny
+from tests.support import DATA, command, dataset, logged, refused, tiny
 
 
 @pytest.mark.parametrize("lone", ["test", "val", "holdout"])
@@ -59,7 +59,14 @@ def test_no_run_is_scored_on_rows_that_a_network_before_it_has_trained_on():
         yield distilling(data, path=f"{run}.npy")
 
     snapshot = distilling(data, "all/snapshots/epoch_0002.keras")
-    for config in (*uses("all"), snapshot, tiny(dataset=data, init_from="heir")):
+    command("--workdir=all", "--output=exported.keras", module="tools.export")
+    peer = tiny(dataset=data, loss={"name": "mutual", "peer": {"name": "keras", "path": "all/model.keras"}})
+    for config in (
+        *uses("all"),
+        snapshot,
+        peer,
+        *(tiny(dataset=data, init_from=n) for n in ("heir", "exported.keras")),
+    ):
         framework.check(config)
         with refused("has trained on 48 of the 48 images of the split 'holdout'"):
             framework.check(config | {"holdout": 48})
@@ -92,3 +99,23 @@ def test_copies_in_arrays_are_counted_and_uneven_classes_get_a_balanced_accuracy
     assert summary["final"]["balanced_accuracy"] == pytest.approx(expected) != right.mean()
     assert "balanced_accuracy" in Path("run/train.log").read_text()
     assert "balanced_accuracy" not in framework.train(tiny(dataset=arrays(), epochs=1), "even")["final"]
+
+
+def test_a_run_is_not_evaluated_on_its_training_images_in_another_dataset():
+    framework.train(tiny(epochs=1), "run")
+    swapped = {
+        f"{axis}_{new}": DATA[f"{axis}_{old}"] for axis in "xy" for new, old in (("train", "test"), ("test", "train"))
+    }
+    np.savez("swapped.npz", **swapped)
+    with refused("the run run has trained on 64 of the 64"):
+        framework.evaluate(tiny(epochs=1, dataset={"name": "npz", "path": "swapped.npz"}), "run")
+
+
+@pytest.mark.parametrize(("own", "expected"), [(9, 9), (0, None)])
+def test_test_images_among_the_validation_ones_do_not_choose(own, expected):
+    validation = {
+        f"{axis}_val": np.concatenate([DATA[f"{axis}_test"][:20], DATA[f"{axis}_train"][:own]]) for axis in "xy"
+    }
+    np.savez("overlap.npz", **DATA, **validation)
+    split = Experiment(tiny(dataset={"name": "npz", "path": "overlap.npz"})).validation_split
+    assert (split and len(split)) == expected

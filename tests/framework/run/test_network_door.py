@@ -1,5 +1,7 @@
 """A stored network meets the same checks whichever way it comes in."""
 
+import contextlib
+import itertools
 import json
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 
 import framework
 from framework import Experiment, Predictor
-from tests.known_teachers import arrays, distilling, draw, expected_logits, folders, nearest_colour, stored
+from tests.known_teachers import NAMES, arrays, distilling, draw, expected_logits, folders, nearest_colour, stored
 from tests.support import command, config_flag, refused, tiny
 
 layers = keras.layers
@@ -23,6 +25,10 @@ AS_A_START = {
     "init_from": lambda data, source: framework.check(tiny(dataset=data, model="pretrained", init_from=source)),
     "new_head": lambda data, source: framework.check(
         tiny(dataset=data, model="pretrained", init_from=source, new_head=True)
+    ),
+    "model": lambda data, source: framework.check(tiny(dataset=data, model={"name": "keras", "path": source})),
+    "peer": lambda data, source: framework.check(
+        tiny(dataset=data, loss={"name": "mutual", "peer": {"name": "keras", "path": source}})
     ),
     "search": lambda data, source: framework.prune(tiny(dataset=data, init_from=source, **SEARCH), stop_at_step=0),
 }
@@ -150,3 +156,21 @@ def test_an_h5_of_keras_2_is_named_as_that_and_its_advice_works():
     (again := build()).load_weights("old.h5")
     images = draw(2)[0].astype("float32")
     np.testing.assert_allclose(framework.load_network(stored(again))(images), model(images))
+
+
+def test_a_model_from_a_file_has_its_classes_matched_by_name():
+    data, order = folders(range(3)), [2, 0, 1]
+    path = stored(nearest_colour(order), names=[NAMES[label] for label in order])
+    experiment = Experiment(tiny(dataset=data, model={"name": "keras", "path": path}))
+    assert experiment.evaluate(experiment.student.arrays())["accuracy"] == 1
+
+
+@pytest.mark.slow
+def test_scoring_the_teachers_makes_another_run_only_if_it_changes_their_order():
+    data, weak = arrays(), nearest_colour()
+    weak.get_layer("fc").bias.assign_sub(np.repeat([1e3, 0], [4, 8]))
+    sources = [stored(weak, "weak.keras"), stored(nearest_colour(), "strong.keras")]
+    for scan, (name, order) in itertools.product([True, False], {"same": sources[::-1], "other": sources}.items()):
+        framework.train(distilling(data, *order, scan=scan), workdir := f"{name}{scan}", stop_at_step=0)
+        with refused("teacher_order") if name == "other" else contextlib.nullcontext():
+            framework.check(distilling(data, *order, scan=not scan), workdir)

@@ -28,6 +28,9 @@ class Quiet(Tracker):
     [
         ("postgresql://ann:p%40ss@localhost:5432/runs", "postgresql://ann@localhost:5432/runs"),
         ("mysql+pymysql://ann:a:b@c@localhost/runs", "mysql+pymysql://ann@localhost/runs"),
+        ("postgresql://ann:ab/c'd+9@localhost/runs", "postgresql://ann@localhost/runs"),
+        ("mssql:///?odbc_connect=UID%3Dann%3BPWD%3Dab", "mssql:///?odbc_connect=UID%3Dann%3BPWD%3D"),
+        ("http://localhost:80/a@b", "http://localhost:80/a@b"),
         ("--uri=https://TOKEN@localhost/a --x=1", "--uri=https://localhost/a --x=1"),
         ("https://localhost/a?access_token=abc&page=2", "https://localhost/a?access_token=&page=2"),
         ("hf://owner/name@revision", "hf://owner/name@revision"),

@@ -1,0 +1,12 @@
+"""The options that the datasets share, with their limits."""
+
+from typing import Annotated, Literal
+
+from framework import MAX_CLASSES, Incidental, Range
+
+Classes = Annotated[int, Range(at_least=1, at_most=MAX_CLASSES)]
+ImageSize = Annotated[int | tuple[int, int], Range(at_least=1, at_most=4096)]
+Crop = Annotated[float, Range(above=0, at_most=1)] | Literal["whole"]
+# The splits' fingerprints cover these.
+BitDepth = Annotated[int, Range(at_least=8, at_most=16), Incidental()]
+Choice = Annotated[bool, Incidental()]

@@ -1,0 +1,1 @@
+"""The packed datasets that tools.make_tfrecords converts."""
