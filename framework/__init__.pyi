@@ -70,8 +70,9 @@ from .contracts.datasets import Reading as Reading
 from .contracts.datasets import Split as Split
 from .contracts.datasets import count_classes as count_classes
 from .contracts.datasets import natural_order as natural_order
-from .contracts.datasets import several_labels as several_labels
 from .contracts.draws import Draws as Draws
+from .contracts.label_texts import MISSING_LABELS as MISSING_LABELS
+from .contracts.label_texts import check_label_texts as check_label_texts
 from .contracts.terms import divergence as divergence
 from .contracts.terms import ensemble_logits as ensemble_logits
 from .contracts.terms import label_loss as label_loss

@@ -18,7 +18,9 @@ from framework import InputError, RunFolder, atomic_folder, config_from_flags, l
 from .outputs import claim, claim_model, one_line_on_failure, write_model
 
 NAMES_FILE = "assets.extra/classes.json"
-SAVED_FILE = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)")
+SAVED_FILE = re.compile(
+    r"(saved_model|fingerprint)\.pb|assets\.extra/reading\.json|variables/variables\.(index|data-\d+-of-\d+)"
+)
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder.", required=True, flag_values=FLAGS)
@@ -73,6 +75,7 @@ def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None
     with atomic_folder(output) as partial, one_line_on_failure(output):
         archive.write_out(str(partial), verbose=False)
         write_json(partial / NAMES_FILE, class_names)
+        write_json(partial / "assets.extra/reading.json", dict(model.reading))
 
 
 if __name__ == "__main__":

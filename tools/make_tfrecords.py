@@ -25,6 +25,8 @@ from .archives.webdataset import WebDataset
 from .records import make_record, write_shards
 
 IMAGES_PER_SHARD = 1250
+# A competition's test split has one label throughout.
+PLACEHOLDER_ROWS = 10
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("data_dir", None, "A folder of images, Parquet files or tars.", required=True, flag_values=FLAGS)
@@ -32,6 +34,7 @@ flags.DEFINE_string("output", None, "A folder that does not exist yet, or is emp
 flags.DEFINE_integer("shards", None, "Shards a split. Default: 1,250 images each.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_integer("seed", 0, "Of the shuffle.", lower_bound=0, upper_bound=2**32 - 1, flag_values=FLAGS)
 flags.DEFINE_bool("skip_bad_images", False, "Leave out, and count, images that do not decode.", flag_values=FLAGS)
+flags.DEFINE_bool("joined_labels", False, "In archives, take a text such as 'cat, dog' for a class.", flag_values=FLAGS)
 flags.DEFINE_string("image_column", "", "Of several: a Parquet column, or an ending in tars.", flag_values=FLAGS)
 flags.DEFINE_string("label_column", "", "A Parquet column, or an ending or a JSON key in tars.", flag_values=FLAGS)
 
@@ -71,8 +74,8 @@ def _write_image_folder(overrides: dict[str, str], folder: Path) -> Sequence[str
 def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str]:
     """Each split is read twice, first for its labels alone."""
     training = splits.get("train") or splits["training"]
-    kind = Parquet if training[0].suffix == ".parquet" else WebDataset
-    archive = kind(training[0], FLAGS.image_column, FLAGS.label_column)
+    given, root = (training[0], FLAGS.image_column, FLAGS.label_column), Path(FLAGS.data_dir).expanduser()
+    archive = Parquet(*given) if training[0].suffix == ".parquet" else WebDataset(*given, root)
     counts = {name: archive.count_labels(files) for name, files in splits.items()}
     known = counts.get("train") or counts.get("training") or collections.Counter()
     if known.keys() <= {None}:
@@ -80,10 +83,12 @@ def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str
             f"{training[0]} has no labelled image. Name the labels with --label_column. If it is a packed folder of "
             "images, unpack it."
         )
-    archive.name_classes(known, training[0])
+    archive.name_classes(known, training[0], FLAGS.joined_labels)
     for name, files in splits.items():
-        if files is not training and counts[name].keys() <= {None, -1}:
-            log.info("The split '%s' is left out, since its %d images have no labels.", name, counts[name].total())
+        is_placeholder = len(counts[name]) == 1 and counts[name].total() >= PLACEHOLDER_ROWS
+        if files is not training and (is_placeholder or counts[name].keys() <= {None, -1}):
+            cause = "no labels, or all the same one"
+            log.info("The split '%s' is left out, since its %d images have %s.", name, counts[name].total(), cause)
         else:
             examples = archive.examples(files, are_texts=any(isinstance(label, str) for label in known))
             _write_rows(examples, counts[name].total(), folder, name)

@@ -25,6 +25,7 @@ EARLIER_DEFAULTS: dict[str, Record] = {
     "fitnet": {"adapter": "linear"},
     "attention_transfer": {"align": "resize"},
     "image_folder": {"antialias": False, "split_column": False, "joined_labels": True},
+    "npz": {"joined_labels": True},
     "imagenet": {"antialias": False},
     "step": {"round_to_zero": True},
     **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},

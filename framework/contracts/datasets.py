@@ -5,7 +5,7 @@ import re
 import unicodedata
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -212,23 +212,6 @@ def count_classes(split: Split, first_label: int = 0) -> int:
     if 0 < len(present) < count:
         log.info("%d of the %d classes have no training example.", count - len(present), count)
     return count
-
-
-def several_labels(names: Collection[str], source: object) -> tuple[str, ...]:
-    """An objection to labels of text, if they list several classes to an image."""
-    parts = {name: {*re.findall(r"[^\s,;+]+", name)} for name in names}
-    words, alone = set().union(*parts.values()), {name for name in names if len(parts[name]) == 1}
-    # Classes may have names of several words, but those are seldom classes too, or combine so freely.
-    is_free = len(names) > 2 * len(words) and len(set(map(len, parts.values()))) > 2
-    for name in sorted(names):
-        if re.search(r"\w\s*\|\s*\w|^[\[({].*,.*[])}]$", name) or (
-            name not in alone and (is_free or parts[name] <= alone)
-        ):
-            return (
-                f"{source} gives several labels to an image, such as '{name}', which is not supported. Give each "
-                "image one class. If that is a class of its own, join its words with underscores.",
-            )
-    return ()
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -1,6 +1,7 @@
 """The life of a run, which training and a search share: it is found, checked, locked, worked on and finished."""
 
 import contextlib
+import functools
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from ..config.sources import is_users
 from ..hardware.cluster import Cluster, on_chief
 from ..hardware.processor import warn_if_slow
 from ..storage.identity.record import StoredRun
+from ..storage.tracking import catch_up
 from .experiment import Experiment
 from .finding import Run, find_run
 from .open_run import OpenRun
@@ -46,6 +48,7 @@ def conduct(
         run, job = checked_run(kind, asked, workdir, source, stop_at_step)
         if job is None and not run.changes:
             log.info("%s has already finished.", run.folder.path)
+            on_chief(functools.partial(catch_up, asked.trackers, run.folder, run.experiment.identity.settings))
             return on_chief(run.folder.summary)
         with _locked(run, was_finished=job is None) as is_as_checked:
             if is_as_checked:  # If not, another process has worked here between the check and the lock.

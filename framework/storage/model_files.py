@@ -48,7 +48,7 @@ class Origin:
         return bool(self.run or self.carried(RunFolder.trained_on_file))
 
     def carried(self, file: Path) -> bytes:
-        """An export has these of its run's files as members, which Keras ignores."""
+        """A run's model and an export have these of its run's files as members, which Keras ignores."""
         with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
             return archive.open(file.name).read(MAX_CONFIG_BYTES)
         return b""
@@ -163,6 +163,10 @@ def save_network(network: Network, arrays: Arrays, path: Path) -> None:
     try:
         with atomic(path) as partial:
             network.model.save(partial)
+            if path == (run := RunFolder(path.parent)).model_file:  # It may be copied out of its run.
+                with zipfile.ZipFile(partial, "a") as archive:
+                    for file in filter(Path.is_file, (run.reading_file, run.trained_on_file)):
+                        archive.write(file, file.name)
     finally:
         network.assign(own)
 

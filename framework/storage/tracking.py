@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..base.console import log
@@ -23,6 +24,8 @@ SECONDS_TO_FINISH = 60
 class Tracking:
     def __init__(self, trackers: Mapping[str, Tracker], folder: RunFolder, settings: Mapping[str, Any]) -> None:
         if trackers and not folder.tracking_file.is_file():
+            for name in trackers:
+                write_json(_count_file(folder, name), 0)
             with atomic(folder.tracking_file) as partial:
                 partial.write_text(uuid.uuid4().hex, encoding="utf-8")
         self._couriers = [_Courier(name, tracker, folder, settings) for name, tracker in trackers.items()]
@@ -40,6 +43,22 @@ class Tracking:
                 log.warning("The tracker %s lacks some lines of metrics.jsonl.", courier.name)
 
 
+def catch_up(trackers: Mapping[str, Tracker], folder: RunFolder, settings: Mapping[str, Any]) -> None:
+    """For a finished run, whose trackers may have been down at its end."""
+    if behind := {name: tracker for name, tracker in trackers.items() if _owed(folder, name)}:
+        Tracking(behind, folder, settings).end("finish", folder.summary())
+
+
+def _count_file(folder: RunFolder, name: str) -> Path:
+    """It holds how many lines the tracker has got without a gap."""
+    return folder.path / f"tracked_by_{name}.json"
+
+
+def _owed(folder: RunFolder, name: str) -> collections.deque[tuple[int, Any]]:
+    file = _count_file(folder, name)
+    return collections.deque(list(enumerate(folder.metrics()))[read_json(file) :] if file.is_file() else [])
+
+
 class _Courier(threading.Thread):
     """Makes one tracker's calls in order. Lines wait behind one that fails, which is passed over only at the end."""
 
@@ -47,10 +66,7 @@ class _Courier(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._run = TrackedRun(folder.tracking_file.read_text("utf-8").strip(), folder.path.absolute(), dict(settings))
         self._tracker, self._has_failed = tracker, False
-        # It holds how many lines the tracker has got without a gap.
-        self._file = folder.path / f"tracked_by_{name}.json"
-        lines, delivered = list(enumerate(folder.metrics())), read_json(self._file) if self._file.is_file() else 0
-        self._lines, self.owed = len(lines), collections.deque(lines[delivered:])
+        self._file, self._lines, self.owed = _count_file(folder, name), len(folder.metrics()), _owed(folder, name)
         self.calls = queue.SimpleQueue[tuple[str, Any]]()
         self.start()
 

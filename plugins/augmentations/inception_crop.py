@@ -26,9 +26,9 @@ def inception_crop(
 ) -> Augmentation:
     """A window of random area and shape, resized and flipped. Of a JPEG, only the window is decoded.
 
-    Szegedy et al., arXiv:1409.4842: from `min_area` to all of the image, with an aspect ratio from 3/4 to 4/3.
+    Szegedy et al., arXiv:1409.4842: from `min_area` to all of the image, with 3/4 to 4/3 of the view's aspect.
     """
-    shape = dataset.image_shape
+    shape, is_squeezed = dataset.image_shape, dataset.reading.crop == "whole"
 
     def size_of(image: tf.Tensor) -> tf.Tensor:
         return image_size(image) if image.dtype == tf.string else tf.shape(image)[:2]
@@ -41,7 +41,10 @@ def inception_crop(
         return tf.cond(mirrored, lambda: tf.reverse(view, [1]), lambda: view)
 
     def apply(images: tf.Tensor, draws: Draws) -> tf.Tensor:
-        windows = random_windows(tf.map_fn(size_of, images, fn_output_signature=tf.int32), draws, min_area)
+        sizes = tf.map_fn(size_of, images, fn_output_signature=tf.int32)
+        # A window is stretched about as much as evaluation stretches the image.
+        aspect = tf.cast(sizes[:, 1:] / sizes[:, :1], tf.float32) if is_squeezed else shape[1] / shape[0]
+        windows = random_windows(sizes, draws, min_area, aspect)
         images = tf.map_fn(
             lambda arguments: cut(*arguments),
             (images, windows, draws.uniform() < (0.5 if flip else 0.0)),
@@ -54,13 +57,13 @@ def inception_crop(
     return Augmentation(apply, decodes=True)
 
 
-def random_windows(sizes: tf.Tensor, draws: Draws, min_area: float) -> tf.Tensor:
+def random_windows(sizes: tf.Tensor, draws: Draws, min_area: float, aspect: tf.Tensor | float = 1.0) -> tf.Tensor:
     """[top, left, height, width] for images of `sizes` [n, 2]: the first attempt that fits, or the largest that can."""
     sizes = tf.cast(sizes, tf.float32)
     areas = draws.uniform(ATTEMPTS, low=min_area) * tf.reduce_prod(sizes, 1, keepdims=True)
-    aspects = tf.exp(draws.uniform(ATTEMPTS, low=-MAX_LOG_ASPECT, high=MAX_LOG_ASPECT))
+    aspects = aspect * tf.exp(draws.uniform(ATTEMPTS, low=-MAX_LOG_ASPECT, high=MAX_LOG_ASPECT))
     attempts = tf.sqrt(tf.stack([areas / aspects, areas * aspects], -1))
-    largest = tf.minimum(sizes, sizes[:, ::-1] * 4 / 3)
+    largest = tf.minimum(sizes, tf.concat([sizes[:, 1:] / aspect, sizes[:, :1] * aspect], 1) * 4 / 3)
     extents = tf.maximum(tf.round(tf.concat([attempts, largest[:, None]], 1)), 1.0)
     fits = tf.cast(tf.reduce_all(extents <= sizes[:, None], -1), tf.int32)
     extent = tf.gather(extents, tf.argmax(fits * tf.range(ATTEMPTS + 1, 0, -1), 1), batch_dims=1)

@@ -19,6 +19,8 @@ INSIDE_THE_SPLIT = ("{}.csv", "labels.csv", "metadata.csv", "metadata.jsonl", "_
 ANNOTATION_COLUMNS = Columns("1", "2")
 # This many evaluation rows that all have one label are a form to fill in, as a competition's sample is.
 PLACEHOLDER_ROWS = 10
+# Fewer images than this, beside archives, only illustrate a download.
+ILLUSTRATIONS = 10
 LIKE_A_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(sets?|data|images)?(?![a-z])", re.IGNORECASE)
 
 
@@ -50,8 +52,9 @@ class Layout:
             return self._listed["train"]
         name = name or next((name for name in TRAINING_NAMES if name in with_table), WHOLE_FOLDER)
         listing = self._listing(name, table)
-        if not listing.loose and not listing.by_subfolder:
+        if len(listing.images()) < (ILLUSTRATIONS if listing.folder == self._root else 1):
             refuse_archives(self._root)
+        if not listing.loose and not listing.by_subfolder:
             raise InputError(f"{listing.folder} is empty: it has no image. Arrange it as train/CLASS/ and val/CLASS/.")
         own_folder = listing.folder != self._root or name == WHOLE_FOLDER
         if not table and own_folder and not listing.loose and len(listing.by_subfolder) > 1:
@@ -220,7 +223,7 @@ class Layout:
         if agrees or stated.all_differ:
             return splits
         if self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing)):
-            raise InputError(
+            self.objections.append(
                 f"{table} groups the images otherwise than the subfolders of {listing.folder} do. Set "
                 f"dataset.train_labels={table} to use it, or dataset.find_label_files=false to use the subfolders."
             )

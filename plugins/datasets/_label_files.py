@@ -1,5 +1,6 @@
 """Reading a table that gives each image file its label."""
 
+import collections
 import csv
 import itertools
 import json
@@ -9,9 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from framework import IMAGE_NAME, InputError, Listing, composed, log, progress
+from framework import IMAGE_NAME, MISSING_LABELS, InputError, Listing, composed, log, progress
 
-from ._class_names import MISSING
 from ._roles import SPLIT_NAMES, UnlabelledError
 
 MAX_TABLE_BYTES = 1 << 30
@@ -21,7 +21,7 @@ HEAD_ROWS = 100
 FILE_HEADINGS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "id")
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "predictionstring")
 TRUTHS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
-SEVERAL = "gives several labels to an image, which is not supported. Give each image one class"
+SEVERAL = "several labels to an image are not supported"
 SPLIT_HEADINGS = ("split", "subset", "partition")
 # Columns of truth values, with the splits that true and false stand for.
 SPLIT_FLAGS = {
@@ -30,6 +30,7 @@ SPLIT_FLAGS = {
     "istest": ("test", "train"),
     "istrain": ("train", "test"),
     "istraining": ("train", "test"),
+    "istrainingimg": ("train", "test"),
 }
 
 
@@ -125,7 +126,9 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     headings = header.cells if header else []
     split_column = _split_column(headings, first, columns) if columns.finds_splits else None
     examples = [row for row in head if row.line >= first.line]
-    file_column, (label_column, *one_hot) = _choose_columns(table, headings, examples, images, columns, split_column)
+    file_column, (label_column, *one_hot), marks = _choose_columns(
+        table, headings, examples, images, columns, split_column
+    )
     flags = {at: header.cell(at) if header else str(at + 1) for at in [label_column, *one_hot] if one_hot}
     heading = _plain(header.cell(label_column)) if header and not flags else ""
     has_boxes = heading == "predictionstring"
@@ -139,14 +142,14 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             if row.line < start:
                 continue
             place = f"{table}, line {row.line},"
-            label = _hot_class(row, flags, place) if flags else row.cell(label_column)
+            label = _hot_class(row, flags, marks, place) if flags else row.cell(label_column)
             if any(row.cells[width:]):
                 raise InputError(f"{place} has more than {width} cells. Put quotes round a cell with a '{delimiter}'.")
             file = images.find(row.cell(file_column), place)
             if file in classes:
-                raise InputError(f"{place} names {file} a second time, and so {SEVERAL}, in one row.")
+                raise InputError(f"{place} names {file} a second time. Remove one row: {SEVERAL}.")
             split = [] if split_column is None else [_split_of(row, split_column, headings, place)]
-            if label in MISSING:
+            if label in MISSING_LABELS:
                 unlabelled = unlabelled or row
             else:
                 splits += split
@@ -199,14 +202,18 @@ def _json_rows(lines: Iterable[str], table: Path) -> Iterator[tuple[int, list[st
         yield number, [own if isinstance(own := record.get(key), str) else json.dumps(own) for key in keys]
 
 
-def _hot_class(row: Row, flags: dict[int, str], place: str) -> str:
-    if not all(row.cell(column).lower() in TRUTHS for column in flags):
-        raise InputError(f"{place} has other values than 0 and 1 in its one-hot columns. Correct the row.")
-    if len(hot := [name for column, name in flags.items() if TRUTHS[row.cell(column).lower()]]) > 1:
+def _hot_class(row: Row, flags: dict[int, str], marks: list[str], place: str) -> str:
+    if not all(row.cell(column) in marks for column in flags):
+        raise InputError(f"{place} has other values than {marks} in its one-hot columns. Correct the row.")
+    hot = [name for column, name in flags.items() if row.cell(column) == marks[0]]
+    if not hot:
+        raise InputError(f"{place} marks none of its one-hot columns. If such rows are a class, add its column.")
+    if len(hot) > 1:
         raise InputError(
-            f"{place} with {' and '.join(hot)}, {SEVERAL}, or learn yes or no of one dataset.label_column."
+            f"{place} marks {' and '.join(hot)}, but {SEVERAL}. Give each one class, or learn the yes or no of a "
+            "single column, with dataset.label_column."
         )
-    return "".join(hot)
+    return "" if hot[0].lower() in ("unlabeled", "unlabelled") else hot[0]
 
 
 def _delimiter_and_head(table: Path, images: ImageNames) -> tuple[str, list[Row]]:
@@ -263,8 +270,8 @@ def _split_of(row: Row, column: int, headings: list[str], place: str) -> str:
 
 def _choose_columns(
     table: Path, headings: list[str], rows: list[Row], images: ImageNames, columns: Columns, split_column: int | None
-) -> tuple[int, list[int]]:
-    """That of the files, and that of the labels or else the one-hot ones."""
+) -> tuple[int, list[int], list[str]]:
+    """That of the files, and that of the labels or else the one-hot ones with their two marks, the hot one first."""
     plain, shown, first = [_plain(heading) for heading in headings], headings or rows[0].cells, rows[0]
     # A column without a heading is a spreadsheet's margin, or the row numbers that pandas writes.
     used = [column for column, cell in enumerate(shown) if cell]
@@ -289,16 +296,22 @@ def _choose_columns(
         files = files[:1] if not headings and len(used) == 2 else headed(FILE_HEADINGS, files)
     file = the_one("file_column", columns.file, files, InputError)
     others = [column for column in used if column not in (file, split_column)]
-    flags = [column for column in others if all(row.cell(column).lower() in TRUTHS for row in rows)]
-    if len(flags) > 1 and not columns.label and not labelled:
+    # One-hot columns share two marks, however those are spelled. The hot one is the rarer, or else the greater.
+    few = [column for column in others if len({row.cell(column) for row in rows}) <= 2]
+    counts = dict(collections.Counter(row.cell(column) for row in rows for column in few).most_common(2))
+    marks = sorted(sorted(counts, reverse=True), key=lambda mark: 0 if mark.lower() in TRUTHS else counts[mark])
+    flags = [column for column in few if len(marks) == 2 and all(row.cell(column) in marks for row in rows)]
+    is_exact = len(flags) > 2 and all([row.cell(column) for column in flags].count(marks[0]) == 1 for row in rows)
+    are_marks = any(row.cell(at) != first.cell(at) for row in rows for at in flags) or set(marks) & TRUTHS.keys()
+    if len(flags) > 1 and are_marks and not columns.label and (not labelled or (is_exact and flags == others)):
         if rest := [shown[column] for column in others if column not in flags]:
             raise InputError(
                 f"{table} has {rest} beside columns that may be one-hot. If the classes are in one of {rest}, name it "
                 "with dataset.label_column. Otherwise remove those."
             )
-        return file, flags
+        return file, flags, marks
     labels = labelled or (others if len(others) == 1 else [])
-    return file, [the_one("label_column", columns.label, labels, UnlabelledError)]
+    return file, [the_one("label_column", columns.label, labels, UnlabelledError)], []
 
 
 def _plain(heading: str) -> str:

@@ -28,7 +28,8 @@ class Evaluation(Generic[S]):
 
 def refuse_archives(root: Path) -> None:
     """For a folder in which no training split was found."""
-    for pattern, kind in (("*.parquet", "Parquet files"), ("*.tar*", "tar files, as WebDataset's are")):
+    for pattern in ("*.tar*", "*.tgz", "*.parquet"):
+        kind = "Parquet files" if "parquet" in pattern else "tar files, as WebDataset's are"
         for file in (file for levels in ("", "*/", "*/*/") for file in root.glob(levels + pattern)):
             raise InputError(
                 f"{root} holds {kind}, such as {file.relative_to(root)}. Convert them with `python -m "

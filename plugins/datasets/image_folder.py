@@ -2,9 +2,9 @@ import dataclasses
 
 import numpy as np
 
-from framework import Dataset, InputError, Location, log, progress, read_image_file, register, several_labels
+from framework import Dataset, InputError, Location, check_label_texts, log, progress, read_image_file, register
 
-from ._class_names import class_numbers, number_classes, refuse_respelled
+from ._class_names import class_numbers, number_classes
 from ._folder_layout import Layout
 from ._label_files import Columns, Examples
 from ._options import BitDepth, Choice, Crop, ImageSize
@@ -45,9 +45,7 @@ def image_folder(
     training = layout.training(train_split, train_labels)
     numbers = number_classes(training.classes, training.source)
     if training.source.is_file():
-        for objection in () if joined_labels else several_labels(numbers, training.source):
-            raise InputError(f"{objection} Or set dataset.joined_labels=true.")
-        refuse_respelled(numbers, training.source)
+        check_label_texts(numbers, training.source, joined_labels)
     test_split = test_split or ("test" if test_labels else "")
     if validation_labels and not validation_split:
         validation_split = next(filter(layout.found.__contains__, VALIDATION_NAMES), "validation")

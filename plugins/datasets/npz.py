@@ -9,17 +9,18 @@ import numpy as np
 
 from framework import (
     MAX_CLASSES,
+    MISSING_LABELS,
     ArraySplit,
     Dataset,
     Incidental,
     InputError,
     Location,
     NoSplit,
+    check_label_texts,
     register,
-    several_labels,
 )
 
-from ._class_names import MISSING, class_numbers, number_classes, refuse_respelled
+from ._class_names import class_numbers, number_classes
 from ._options import Choice, Classes
 from ._roles import SPLIT_NAMES, TRAINING_NAMES, choose_evaluation
 
@@ -37,6 +38,7 @@ def npz(
     pixel_range: Annotated[tuple[float, float] | None, Incidental()] = None,
     axes: Annotated[str, Incidental()] = "",
     test_split: str = "",
+    joined_labels: bool = False,
     read_validation: Choice = True,
 ) -> Dataset:
     """A .npz file with arrays such as x_train, y_train, x_test and y_test, held in memory.
@@ -66,7 +68,7 @@ def npz(
     # A bare x and y beside other splits may hold all of them.
     training = next((name for name in TRAINING_NAMES if name in found), "" if found == {""} else "train")
     images, labels = arrays(training)
-    names = _stated_classes(labels, path)
+    names = _stated_classes(labels, path, joined_labels)
     train = split(training, images, labels)
     if not classes and np.ptp(train.labels) == 0:
         raise InputError(f"every training label in {path} is {train.labels[0]}, so there is one class. Check them.")
@@ -77,8 +79,7 @@ def npz(
     )
     others = [split for split in (evaluation.test, evaluation.validation) if isinstance(split, ArraySplit)]
     _check_scales(train, others, stated=bool(pixel_range))
-    objections = evaluation.objections + several_labels(names, path)
-    objections += () if classes or names else _check_first_label(train, others)
+    objections = evaluation.objections + (() if classes or names else _check_first_label(train, others))
     test = evaluation.test or NoSplit(f"{path} has the arrays {keys}, and among them no x_test with y_test.")
     class_names = list(names) or [str(label) for label in range(classes or 0)]
     dataset = Dataset.from_arrays(train, test, class_names or None, evaluation.validation)
@@ -118,13 +119,13 @@ def _texts(labels: np.ndarray) -> list[str] | None:
     ]
 
 
-def _stated_classes(labels: np.ndarray, path: Path) -> dict[str, int]:
+def _stated_classes(labels: np.ndarray, path: Path, joined_labels: bool) -> dict[str, int]:
     """Text and one-hot rows state the classes. Plain numbers do not."""
     if (texts := _texts(labels)) is not None:
-        if (row := next((row for row, text in enumerate(texts) if text.strip() in MISSING), None)) is not None:
+        if (row := next((row for row, text in enumerate(texts) if text.strip() in MISSING_LABELS), None)) is not None:
             raise InputError(f"{path}, example {row}, has no label, only '{texts[row]}'. Give it one, or remove it.")
         numbers = number_classes(texts, path)
-        refuse_respelled(numbers, path)
+        check_label_texts(numbers, path, joined_labels)
         return numbers
     width = labels.shape[1] if _is_one_hot(labels) else 0
     if width > MAX_CLASSES:

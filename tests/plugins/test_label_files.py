@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from framework import Experiment, several_labels
+from framework import Experiment, InputError, check_label_texts
 from tests.support import dataset, encoded, examples_of, picture, put_file, refused
 
 SECTION = {"name": "image_folder", "data_dir": "data", "image_size": 8}
@@ -28,6 +28,8 @@ def write(text, name="train.csv", folder="train"):
 
 def training(**options):
     loaded = dataset(**SECTION, **options)
+    for objection in loaded.objections:
+        raise InputError(objection)
     return examples_of(loaded, loaded.train)
 
 
@@ -288,14 +290,28 @@ def test_json_lines_are_a_table_too(text):
         training()
 
 
-@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("0.0", "1.0"), ("False", "True")])
+@pytest.mark.parametrize(
+    ("no", "yes"),
+    [
+        ("0", "1"),
+        ("0.0", "1.0"),
+        ("False", "True"),
+        ("0.00", "1.00"),
+        ("FALSCH", "WAHR"),
+        ("nein", "ja"),
+        ("-1", "1"),
+        ("", "x"),
+    ],
+)
 def test_one_hot_columns_are_classes(no, yes):
     rows = [(number, f"{yes}, {no}" if label == "sea lion" else f"{no}, {yes}") for number, label in ROWS]
     write(table(f"{{}}.png, {{}}, {no}\n", "filename, sea lion, éléphant, unused\n", rows), "train/_classes.csv")
     assert training() == EXPECTED
-    write(table("{}.png,{},9\n", "filename,sea lion,éléphant,width\n", rows), "train/_classes.csv")
+    write(table("{0}.png,{1},9{0}\n", "filename,sea lion,éléphant,width\n", rows), "train/_classes.csv")
     with refused("['width']", "one-hot"):
         training()
+    write(table(f"{{}}.png,{{}},{no}\n", "filename,target,éléphant,unused\n", rows), "train/_classes.csv")
+    assert {label for _, label in training()} == {"target", "éléphant"}
 
 
 @pytest.mark.parametrize(
@@ -305,7 +321,7 @@ def test_one_hot_columns_are_classes(no, yes):
         ("train.csv", "image,label\n0.png,a\n1.png,b\n0.png,b\n"),
         *(
             ("train.csv", f'image,label\n0.png,a\n1.png,b\n3.png,b\n2.png,"a{joint}b"\n')
-            for joint in (" ", ",", ";", "|", "+")
+            for joint in (" ", ", ", ";", "|", "+", "/", " & ")
         ),
         ("train.csv", "image,label\n0.png,a\n1.png,\"['b', 'c']\"\n"),
         ("train.jsonl", '{"image": "0.png", "label": [1]}\n{"image": "1.png", "label": [2, 3]}'),
@@ -320,10 +336,14 @@ def test_several_labels_to_an_image_are_refused_as_that(name, text):
 
 def test_names_of_several_words_are_not_taken_for_several_labels():
     tags = ["clear", "haze", "road", "water", "forest", "farm"]
-    assert several_labels({" ".join(each) for size in (2, 3, 4) for each in itertools.combinations(tags, size)}, "")
-    colours_and_cars = {f"{a} {b}" for a, b in itertools.product(tags, ["car", "bus", "van", "truck", "tram"])}
-    for names in (["lion", "sea lion", "tench, Tinca tinca", "hen (female)", "C++", "A+", "A"], colours_and_cars):
-        assert not several_labels(names, "")
+    free = {" ".join(each) for size in (2, 3, 4) for each in itertools.combinations(tags, size)}
+    for names in (free, ["Pleural Effusion", "Edema", "Pleural Effusion, Edema"], ["cat", "dog", "cat,collar"]):
+        with refused("several labels", "joined_labels"):
+            check_label_texts(names, "")
+        check_label_texts(names, "", joined_labels=True)
+    check_label_texts({f"{a} {b}" for a, b in itertools.product(tags, ["car", "bus", "van", "truck", "tram"])}, "")
+    check_label_texts(["lion", "sea lion", "maillot", "maillot, tank suit", "hen (female)", "C++", "A+", "A"], "")
+    check_label_texts([*tags, "baseball", "bat", "baseball bat"], "")
 
 
 @pytest.mark.parametrize("text", ["image,label\n0.png,a\ngone.png,b\n", "image,label\n0.png,\xe9\n".encode("latin1")])

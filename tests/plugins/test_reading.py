@@ -66,6 +66,17 @@ def test_wide_images_are_refused_until_it_is_said_how_to_see_them():
     assert not dataset(**write(lambda number: picture(number, 20, 30), "photos")).objections
 
 
+@pytest.mark.parametrize("options", [{"image_size": (8, 64)}, {"image_size": 8, "crop": "whole"}])
+def test_inception_crop_stretches_a_wide_image_about_as_evaluation_does(options):
+    ramp = np.dstack([np.indices((32, 250))[1]] * 3).astype(np.uint8)
+    section, crop = (
+        write(lambda number: ramp + np.uint8(number % 5), **options),
+        {"name": "inception_crop", "min_area": 0.9},
+    )
+    views = Experiment(tiny(dataset=section, augmentation=crop, batch_size=4)).batches.at(0)[0].images[0]
+    assert np.ptp(views, axis=(1, 2, 3)).min() > 150
+
+
 def photo(seed, **options):
     noise = np.random.default_rng(seed).integers(0, 64, (96, 128, 3), np.uint8)
     return encoded(picture(seed, 96, 128) // 4 * 3 + noise, "JPEG", quality=92, **options)
@@ -140,7 +151,8 @@ def test_other_data_and_predictions_are_read_as_the_run_read_its_own():
     assert framework.evaluate(stored, "run")["loss"] == pytest.approx(loss)
 
     command("--workdir=run", "--output=student.keras", module="tools.export")
-    for source in ("run", "run/checkpoints/step_000000002.npz", "student.keras"):
+    put_file("copied.keras", Path("run/model.keras").read_bytes())
+    for source in ("run", "run/checkpoints/step_000000002.npz", "student.keras", "copied.keras"):
         assert framework.evaluate(tiny(dataset=other, init_from=source))["loss"] == pytest.approx(loss)
         answers = Predictor(source).probabilities(sorted(Path("other/test").glob("*/*")))
         given = [each["ab".index(file.parent.name)] for file, each in answers]

@@ -79,6 +79,15 @@ def test_what_a_tracker_has_missed_comes_from_the_file_on_a_resume(service, note
     assert service.lines == RunFolder(Path("run")).metrics()
 
 
+def test_a_finished_run_delivers_what_it_owes_when_it_is_started_again(service):
+    service.down = staticmethod(lambda call: True)
+    framework.train(tiny(trackers="service"), "run")
+    service.down = staticmethod(lambda call: False)
+    for _ in range(2):
+        framework.train(tiny(trackers="service"), "run")
+    assert service.lines == RunFolder(Path("run")).metrics() and service.calls == ["finished"]
+
+
 def test_a_line_that_is_always_rejected_costs_no_other(service):
     service.down = staticmethod(lambda call: call != "start" and call["split"] == "eval")
     framework.train(tiny(trackers="service"), "run")

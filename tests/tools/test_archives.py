@@ -100,7 +100,14 @@ def test_any_usual_type_of_label(column, names):
 
 @pytest.mark.parametrize(
     ("column", "cause"),
-    [([[1], [0, 2]], "Several labels"), (["a|b", "a"], "several labels"), ([0.5, 1], "whole"), ([1, None], "None")],
+    [
+        ([[1], [0, 2]], "Several labels"),
+        (["a|b", "a"], "several labels"),
+        ([0.5, 1], "whole"),
+        ([1, None], "None"),
+        (["nan", "a"], "'nan'"),
+        (["Cat", "cat"], "Spell one class"),
+    ],
 )
 def test_a_label_that_is_no_class(column, cause):
     write("train.parquet", [0, 1], names=None, labels=column)
@@ -130,22 +137,41 @@ def test_what_is_ambiguous_is_refused():
         ("data/train/shard_1 data/train/shard_2 data/val/shard_3", {"train": 2, "val": 1}),
         ("default/partial-train/0000 default/test/0000", {"train": 1, "test": 1}),
         ("shard-000 shard-001", {"train": 2}),
-        ("train test test_v2", {"train": 1, "test": 1, "test_v2": 1}),
+        ("train test test_v2", {"train": 1, "test": 1, "test_v2_extra": 1}),
         ("train/0000 train/0002 test/0000", "lacks the number 1"),
         ("train/0001 train/0002 test/0000", "lacks the number 0"),
         ("train-00001-of-00002", "1 file(s), not 2"),
+        ("train/0002 train/0003 test/0000 test/0001", "lacks the number 0"),
+        ("train-0 val-0 test/0", {"train": 1, "val": 1, "test": 1}),
+        ("train2017", {"train": 1}),
         ("test-0", "['test'] only"),
     ],
 )
 @pytest.mark.parametrize("ending", [".parquet", ".tar"])
 def test_the_series_of_each_split(names, expected, ending):
-    for name in [*(name + ending for name in names.split()), "preview.png"]:
+    for name in [*(name + ending for name in names.split()), *(f"assets/{n}.png" for n in range(2))]:
         put_file(f"hub/{name}", "")
     if isinstance(expected, str):
         with refused(expected):
             find_series(Path("hub"))
     else:
         assert {name: len(files) for name, files in find_series(Path("hub")).items()} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("nshards.txt", "2\n"), ("_info.json", '{"splits": {"a": {"filenames": ["0.tar", "1.tar"]}}}')]
+)
+def test_a_last_tar_is_missed_where_a_file_gives_the_count(name, text):
+    for file, data in (("0.tar", ""), ("0.parquet", ""), (name, text)):
+        put_file(f"hub/train/{file}", data)
+    with refused("0.tar has 1 file(s), not 2"):
+        find_series(Path("hub"))
+
+
+def test_one_hot_columns_and_a_test_split_of_placeholders(notes):
+    write("train.parquet", [0, 1], names=None, cat=[0, 1], dog=[1, 0], fox=[0, 0])
+    write("test.parquet", [2] * 12, names=None, cat=[1] * 12, dog=[0] * 12, fox=[0] * 12)
+    assert read() == [(0, "dog"), (1, "cat")] and "'test' is left out" in notes()
 
 
 def test_a_gap_among_tfrecord_shards_is_refused_too():
@@ -184,6 +210,7 @@ def test_a_tars_class_names_and_other_splits():
     ("members", "keep", "cause"),
     [
         (examples(["0", "1 2"]), None, "Several labels"),
+        ([*examples("0"), *examples("1")], None, "comes twice"),
         (examples("01", "txt"), None, "has no labelled image"),
         (sorted(examples("01"), key=lambda member: member[0][-1]), None, "next to each other"),
         ([*examples("01"), ("s/1.seg.png", IMAGES[3])], None, "--image_column"),

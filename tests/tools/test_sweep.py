@@ -106,5 +106,6 @@ def test_the_status_counts_runs_and_estimates_the_time_from_their_steps(monkeypa
     clock[0] += 80
     shown.show([first], [second])
     assert "3 done, 1 running, 1 left, about 0:05:20 to go; a, seed 0, at step 40 of 100." in notes()
+    put_file("a.failed", "1")
     shown.show([second], [])
-    assert "4 done, 1 running, 0 left, about 0:03:20 to go" in notes()
+    assert "3 done, 1 failed, 1 running, 0 left, about 0:03:20 to go" in notes()

@@ -34,13 +34,12 @@ class Archive(ABC):
                     raise InputError(f"{place} passes the limit of {framework.MAX_CLASSES} classes. Check the labels.")
         return counts
 
-    def name_classes(self, training: collections.Counter[Label], source: Path) -> None:
+    def name_classes(self, training: collections.Counter[Label], source: Path, joined_labels: bool) -> None:
         """Labels of text are their own names, in natural order."""
         if any(isinstance(label, str) for label in training) and not set(training) <= set(self.class_names):
             names = {str(label) for label in training if label is not None}
             self.class_names = sorted(names, key=framework.natural_order)
-            for objection in framework.several_labels(names, source):
-                raise InputError(objection)
+            framework.check_label_texts(names, source, joined_labels)
 
     def examples(self, files: list[Path], are_texts: bool) -> Iterator[Example]:
         """Each with its class number."""
@@ -48,7 +47,7 @@ class Archive(ABC):
         for place, image, stored in (example for file in files for example in self.read(file, images=True)):
             label = _plain(stored, place)
             number = numbers.get(str(label)) if are_texts else label
-            if not isinstance(number, int) or not 0 <= number < (len(numbers) or framework.MAX_CLASSES):
+            if not isinstance(number, int) or not 0 <= number < (len(self.class_names) or framework.MAX_CLASSES):
                 raise InputError(f"{place} has the label {stored!r}, which is no training class. Correct it.")
             yield place, image, number
 
@@ -67,4 +66,6 @@ def _plain(stored: Any, place: str) -> Label:
         return int(stored)
     if not isinstance(stored, int | str | None):
         raise InputError(f"{place} has the label {stored!r}. Store a whole number or a name.")
-    return stored.strip() or None if isinstance(stored, str) else stored
+    if isinstance(stored, str):
+        return None if stored.strip() in framework.MISSING_LABELS else stored.strip()
+    return stored

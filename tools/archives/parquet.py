@@ -18,14 +18,21 @@ class Parquet(Archive):
 
     def __init__(self, training: Path, image: str, label: str) -> None:
         with _opened(training) as file:
-            schema = file.schema_arrow
+            schema, head = file.schema_arrow, next(file.iter_batches(ROWS_PER_READ), None)
         self._listed, types = _class_labels(schema), {field.name: str(field.type) for field in schema}
         images = [name for name, kind in types.items() if "binary" in kind and "list" not in kind]
         others = [name for name in types if name not in images]
         usual = [name for name in others if name.lower() in ("label", "labels")]
         usual = usual or [name for name in others if name in self._listed or name.lower() in ("class", "cls", "target")]
         self._image = _the_one("image_column", image, images, images, training, types)
-        self._label = _the_one("label_column", label, others, usual, training, types)
+        flags = [name for name in others if head and all(each in (0, 1) for each in head[name].to_pylist())]
+        self._one_hot = flags if len(flags) > 1 and not label and not usual else []
+        if rest := [name for name in others if self._one_hot and name not in flags]:
+            raise InputError(
+                f"{training} has {rest} beside columns that may be one-hot. If the classes are in one of {rest}, name "
+                "it with --label_column. Otherwise remove those."
+            )
+        self._label = "" if self._one_hot else _the_one("label_column", label, others, usual, training, types)
         self.class_names = self._listed.get(self._label, [])
 
     def read(self, file: Path, images: bool) -> Iterator[Example]:
@@ -35,12 +42,14 @@ class Parquet(Archive):
                 raise InputError(f"{file} has no column '{self._image}'. Give all files the same columns.")
             if _class_labels(schema).get(self._label) not in (None, self._listed.get(self._label)):
                 raise InputError(f"{file} lists other classes than the training split. Number them alike.")
-            batches = opened.iter_batches(ROWS_PER_READ, columns=[self._label, *[self._image] * images])
+            batches = opened.iter_batches(
+                ROWS_PER_READ, columns=[*(self._one_hot or [self._label]), *[self._image] * images]
+            )
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                 place, image = f"{file}, row {number},", row.get(self._image)
                 if isinstance(image, dict) and (image := image.get("bytes")) is None:
                     raise InputError(f"{place} holds only the path of its image. Use the folder of images itself.")
-                yield place, image or b"", row.get(self._label)
+                yield place, image or b"", [name for name in self._one_hot if row.get(name)] or row.get(self._label)
 
 
 @contextlib.contextmanager
@@ -64,7 +73,11 @@ def _class_labels(schema: Any) -> dict[str, list[str]]:
     """The class names of each column for which Hugging Face's metadata has them."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {column: list(feature["names"]) for column, feature in features.items() if "names" in feature}
+        inner = {
+            column: each[0] if isinstance(each, list) else each.get("feature", each)
+            for column, each in features.items()
+        }
+        return {column: list(feature["names"]) for column, feature in inner.items() if "names" in feature}
     except (ValueError, LookupError, TypeError):
         return {}
 

@@ -21,15 +21,17 @@ LABEL_ENDINGS = ("cls", "cls.txt", "class", "label", "index")
 class WebDataset(Archive):
     """`image` is an ending, and `label` an ending or a key of the examples' JSON. Each is empty to be found."""
 
-    def __init__(self, training: Path, image: str, label: str) -> None:
+    def __init__(self, training: Path, image: str, label: str, root: Path) -> None:
         self._image, self._label = image, label
-        for file in (folder / "classnames.txt" for folder in training.parents[:2]):
+        for file in (folder / "classnames.txt" for folder in training.parents if folder.is_relative_to(root)):
             if file.is_file() and not self.class_names:
                 self.class_names = [name for name in file.read_text("utf-8-sig", "replace").splitlines() if name]
 
     def read(self, file: Path, images: bool) -> Iterator[Example]:
         for key, members in itertools.groupby(_members(file, images), lambda member: member[0]):
-            place, parts = f"{file}, example {key},", {ending: data for _, ending, data in members}
+            place, listed = f"{file}, example {key},", [member[1:] for member in members]
+            if len(parts := dict(listed)) < len(listed):
+                raise InputError(f"{place} comes twice. Give each example a name of its own.")
             if not (pictures := [ending for ending in parts if framework.IMAGE_NAME.search(f".{ending}")]):
                 if parts.keys() & {*LABEL_ENDINGS, self._label or "cls"}:
                     raise InputError(f"{place} has a label and no image. Pack an example's files next to each other.")

@@ -1,5 +1,6 @@
 """What a sweep on this machine says of its progress."""
 
+import collections
 import datetime
 import time
 from collections.abc import Sequence
@@ -32,7 +33,9 @@ class Status:
         made = sum(done - self._steps_at_start[run] for run, done in (steps | self._ended).items())
         left = sum(run.steps - steps.get(run, self._steps_at_start[run]) for run in (*running, *waiting))
         names = "".join(f"; {run.arm}, seed {run.seed}, at step {steps[run]} of {run.steps}" for run in running)
-        line = f"{self._finished + len(self._ended)} done, {len(running)} running, {len(waiting)} left"
+        states = collections.Counter(run.state() for run in self._ended)
+        others = "".join(f"{count} {state}, " for state, count in states.items() if state != "finished")
+        line = f"{self._finished + states['finished']} done, {others}{len(running)} running, {len(waiting)} left"
         if left and made > 0:
             line += f", about {datetime.timedelta(seconds=round((now - self._began) * left / made))} to go"
         log.info("%s%s.", line, names)
