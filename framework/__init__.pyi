@@ -52,7 +52,9 @@ from .contracts import LossInputs as LossInputs
 from .contracts import Mix as Mix
 from .contracts import Optimizer as Optimizer
 from .contracts import Plan as Plan
+from .contracts import Probe as Probe
 from .contracts import Pruner as Pruner
+from .contracts import Sampler as Sampler
 from .contracts import Schedule as Schedule
 from .contracts import Search as Search
 from .contracts import Teacher as Teacher
@@ -62,6 +64,8 @@ from .contracts import TrackedRun as TrackedRun
 from .contracts import Tracker as Tracker
 from .contracts import Update as Update
 from .contracts import Vetting as Vetting
+from .contracts.arrays import UNLABELLED as UNLABELLED
+from .contracts.arrays import refuse_signs as refuse_signs
 from .contracts.datasets import MAX_CLASSES as MAX_CLASSES
 from .contracts.datasets import ArraySplit as ArraySplit
 from .contracts.datasets import Dataset as Dataset
@@ -88,6 +92,7 @@ from .data.image_files import list_images as list_images
 from .data.image_files import read_image_file as read_image_file
 from .data.image_files import visible_entries as visible_entries
 from .data.images import ImageFacts as ImageFacts
+from .data.images import as_evaluated as as_evaluated
 from .data.images import centre_crop as centre_crop
 from .data.images import decode_window as decode_window
 from .data.images import image_problem as image_problem
@@ -111,6 +116,7 @@ from .run.training import check as check
 from .run.training import train as train
 from .storage.fitting import TeacherNetwork as TeacherNetwork
 from .storage.identity.networks import network_digest as network_digest
+from .storage.model_files import add_notes as add_notes
 from .storage.model_files import check_fits as check_fits
 from .storage.model_files import load_network as load_network
 from .storage.rebuilding import cut_mark as cut_mark

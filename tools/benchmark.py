@@ -3,7 +3,7 @@
 python -m tools.benchmark [SUITE ...]
 
   speed         ResNet-20 images a second against Keras and PyTorch, and the cost of each method (the default)
-  methods       the cost of LookSAM, and of CRD with a short and a long memory
+  methods       the cost of LookSAM, of DOT, and of CRD with a short and a long memory
   search        a round of EKG's search on ResNet-56, against its bare passes
   fast_recipe   the arithmetic of experiments/cifar_fast.py, against a plain matrix product
   bank          making a bank with ResNet-56, against PyTorch's inference

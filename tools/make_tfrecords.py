@@ -90,7 +90,7 @@ def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str
             cause = "no labels, or all the same one"
             log.info("The split '%s' is left out, since its %d images have %s.", name, counts[name].total(), cause)
         else:
-            examples = archive.examples(files, are_texts=any(isinstance(label, str) for label in known))
+            examples = archive.examples(files, any(isinstance(label, str) for label in known), files is training)
             _write_rows(examples, counts[name].total(), folder, name)
     return archive.class_names
 

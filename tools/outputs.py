@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from framework import InputError, RunFolder, StillhouseError, atomic, digest, read_json
+import framework
+from framework import InputError, StillhouseError, atomic, digest, read_json
 
 MARK = b"Stillhouse, with the class names "
 
@@ -43,16 +44,8 @@ def write_model(model: Any, names: Sequence[str], output: Path) -> None:
             both.enter_context(atomic(_names_file(output))).write_text(json.dumps(names, indent=2) + "\n", "utf-8")
         with one_line_on_failure(output):
             model.save(partial := both.enter_context(atomic(output)))
+        framework.add_notes(partial, model.origin.notes | {"reading": dict(model.reading)})
         with zipfile.ZipFile(partial, "a") as archive:
-            archive.writestr(RunFolder.reading_file.name, json.dumps(dict(model.reading)))
-            run, name = model.origin.run, RunFolder.trained_on_file
-            seen = (
-                run.trained_on_file.read_bytes()
-                if run and run.trained_on_file.is_file()
-                else model.origin.carried(name)
-            )
-            if seen:
-                archive.writestr(name.name, seen)
             archive.comment = _mark(names)
     if not names:
         _names_file(output).unlink(missing_ok=True)

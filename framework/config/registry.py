@@ -14,6 +14,7 @@ from .sources import Namespace, Source, home_of, sources_of
 # What a factory of each kind may ask for, by the names of its ordinary parameters.
 PROVIDED: dict[str, tuple[str, ...]] = {
     "dataset": (),
+    "sampler": ("dataset", "plan", "rows"),
     "augmentation": ("dataset", "plan"),
     "mix": ("dataset",),
     "model": ("dataset", "initial", "rows", "teacher"),
@@ -22,7 +23,7 @@ PROVIDED: dict[str, tuple[str, ...]] = {
     "schedule": ("plan",),
     "teacher": ("dataset", "plan", "student"),
     "pruner": ("dataset",),
-    "evaluator": ("dataset", "teacher"),
+    "evaluator": ("dataset", "rows", "teacher"),
     "tracker": (),
     "reader": ("path",),
 }

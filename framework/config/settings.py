@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from .options import Count, Fraction, Incidental, NonNegative, Positive, Range, Section, Sections
+from .options import Count, Fraction, Incidental, NonNegative, Positive, Probability, Range, Section, Sections
 
 Whole = Annotated[int, Range(at_least=0)]
+Seed = Annotated[int, Range(at_least=0, below=2**32)]
+Side = Annotated[Whole, Range(at_most=4096)]
 SectionConfig = dict[str, Any]
 
 
@@ -13,7 +15,7 @@ SectionConfig = dict[str, Any]
 class Settings:
     """A resolved config. docs/configuration.md explains each key."""
 
-    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    seed: Seed = 0
     epochs: Annotated[Count, Range(at_most=10**9)] = 100
     batch_size: Count = 128
     micro_batch_size: Whole = 0
@@ -21,6 +23,12 @@ class Settings:
     shuffle: bool = True
     train_examples: Whole = 0
     holdout: NonNegative = 0.0
+    labels_per_class: Whole = 0
+    label_noise: Probability = 0.0
+    label_seed: Seed | None = None
+    train_size: Side = 0
+    teacher_size: Side = 0
+    patience: Whole = 0
 
     weight_decay: NonNegative = 0.0
     decay_norms_and_biases: bool = True
@@ -51,6 +59,7 @@ class Settings:
     peer_timeout_seconds: Annotated[Positive, Incidental()] = 600.0
 
     dataset: Annotated[SectionConfig, Section("dataset")]
+    sampler: Annotated[SectionConfig | None, Section("sampler")] = None
     augmentation: Annotated[SectionConfig, Section("augmentation", "none")]
     mix: Annotated[SectionConfig | None, Section("mix")] = None
     model: Annotated[SectionConfig, Section("model")]
@@ -63,12 +72,20 @@ class Settings:
     evaluators: Annotated[SectionConfig | None, Sections("evaluator"), Incidental()] = None
     trackers: Annotated[SectionConfig | None, Sections("tracker"), Incidental()] = None
 
+    @property
+    def seed_of_labels(self) -> int | None:
+        """None if the labels are the dataset's own."""
+        if not self.labels_per_class and not self.label_noise:
+            return None
+        return self.seed if self.label_seed is None else self.label_seed
 
+
+# These choose the training rows and their labels.
+OF_THE_ROWS = ("train_examples", "holdout", "labels_per_class", "label_noise", "label_seed")
 # A nested experiment takes these from the one that encloses it.
 INHERITED = (
     "dataset",
-    "train_examples",
-    "holdout",
+    *OF_THE_ROWS,
     "plugins",
     "replicas",
     "eval_batch_size",

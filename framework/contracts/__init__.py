@@ -1,5 +1,6 @@
 """What plugins return and what they are given, one file a kind."""
 
+from .arrays import UNLABELLED as UNLABELLED
 from .datasets import ArraySplit as ArraySplit
 from .datasets import Dataset as Dataset
 from .datasets import Reading as Reading
@@ -13,6 +14,7 @@ from .losses import Loss as Loss
 from .losses import LossInputs as LossInputs
 from .observers import Classify as Classify
 from .observers import Evaluator as Evaluator
+from .observers import Probe as Probe
 from .observers import TrackedRun as TrackedRun
 from .observers import Tracker as Tracker
 from .optimizers import GradientAt as GradientAt
@@ -30,3 +32,4 @@ from .teachers import TeacherOutputs as TeacherOutputs
 from .teachers import Vetting as Vetting
 from .views import Augmentation as Augmentation
 from .views import Mix as Mix
+from .views import Sampler as Sampler

@@ -5,6 +5,8 @@ import numpy as np
 from ..base.console import log
 from ..base.errors import InputError
 
+# The label of a training example that has none.
+UNLABELLED = -1
 # Floats that stay below this are 0 to 1 with some overshoot far more often than they are very dark images.
 LOWEST_PLAIN_PEAK = 4
 # Resizing and noise pass a stated range by a slight share of its span. Beyond the maximum, the statement is wrong.
@@ -84,4 +86,14 @@ def checked_labels(labels: np.ndarray, source: str) -> np.ndarray:
         raise InputError(
             f"{source} has labels of type {labels.dtype} and shape {labels.shape}. Store one whole number an image."
         )
+    refuse_signs(labels, source)
     return labels.astype(np.int64)
+
+
+def refuse_signs(labels: np.ndarray, source: object) -> None:
+    """Refuses labels that may be the two classes -1 and 1, as well as one class among unlabelled examples."""
+    if np.array_equal(np.unique(labels), [UNLABELLED, 1]):
+        raise InputError(
+            f"{source} has only the labels -1 and 1, and -1 marks an unlabelled example. If they are two classes, "
+            "store them as 0 and 1."
+        )

@@ -17,15 +17,15 @@ from ..base.cache import cached
 from ..base.console import log, progress
 from ..base.errors import InputError
 from ..base.files import digest
-from .arrays import checked_images, checked_labels
+from .arrays import UNLABELLED, checked_images, checked_labels
 
 MAX_CLASSES = 100_000
 
 
 class Split(ABC):
-    """Labelled images in a fixed order."""
+    """Images and their labels, in a fixed order."""
 
-    # One class number for each example.
+    # One class number for each example. In a training split it may be -1, for an example without a label.
     labels: np.ndarray
     # Whether `read` returns the bytes of image files in place of pixels.
     encoded: bool = False
@@ -60,6 +60,10 @@ class Split(ABC):
     def describe(self, index: int) -> str:
         """Where an example is stored, for error messages."""
         return f"example {index}"
+
+    def labelled(self, rows: np.ndarray) -> np.ndarray:
+        """Those of the `rows` that have a label."""
+        return rows[self.labels[rows] != UNLABELLED]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -145,6 +149,8 @@ class Dataset:
     # Reasons to refuse a new run on this data, each with its remedy. A run that has begun goes on as it began.
     objections: tuple[str, ...] = ()
     reading: Reading = Reading()  # noqa: RUF009
+    # Set by the engine where it asks for views of another size: the size at which an image file is seen whole.
+    whole_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         for name, split in (("training", self.train), ("test", self.test), ("validation", self.validation)):
@@ -152,11 +158,12 @@ class Dataset:
                 continue
             if len(split) == 0:
                 raise InputError(f"the dataset's {name} split is empty. Check the dataset's path and files.")
-            wrong = np.flatnonzero((split.labels < 0) | (split.labels >= self.classes))
-            if len(wrong):
+            lowest = UNLABELLED if name == "training" else 0
+            if len(wrong := np.flatnonzero((split.labels < lowest) | (split.labels >= self.classes))):
                 raise InputError(
                     f"{split.describe(int(wrong[0]))} has the label {split.labels[wrong[0]]}, out of the range 0 to "
-                    f"{self.classes - 1}. Correct the {len(wrong)} such label(s) of the {name} split."
+                    f"{self.classes - 1}. Correct the {len(wrong)} such label(s) of the {name} split. Only a training "
+                    "example may be unlabelled, with -1."
                 )
 
     @property
@@ -202,14 +209,16 @@ def count_classes(split: Split, first_label: int = 0) -> int:
     """
     labels = split.labels
     present = np.unique(labels[labels >= 0])
-    count = int(present[-1]) + 1 if len(present) else 1
+    if not len(present):
+        raise InputError("no training example has a label, so the classes cannot be counted. Set dataset.classes.")
+    count = int(present[-1]) + 1
     below = int(present[-2]) + 1 if len(present) > 1 else 0
     if count > MAX_CLASSES or (count > len(present) + 1 and below == len(present) - 1 and count > 1.5 * below):
         raise InputError(
             f"{split.describe(int(labels.argmax()))} has the label {count - 1 + first_label}, far out of the range "
             f"of the others, which end at {below - 1 + first_label}. Correct it, or set dataset.classes."
         )
-    if 0 < len(present) < count:
+    if len(present) < count:
         log.info("%d of the %d classes have no training example.", count - len(present), count)
     return count
 

@@ -14,6 +14,8 @@ class Stream(enum.IntEnum):
     MIX = 2
     LAYERS = 3
     LOSS = 4
+    KEPT_LABELS = 5
+    LABEL_NOISE = 6
 
 
 def stream_key(seed: int, stream: Stream) -> int:
@@ -28,7 +30,7 @@ class Draws:
     the same ones whichever worker holds it. Call the methods outside `tf.map_fn` and `tf.while_loop`.
 
     An augmentation's also have two int64 values an image: its example's row in the training split, in `indices`, and
-    how many views of that example come before it in the run, in `visits`, which is epoch * views + view.
+    epoch * views + view, in `visits`. Without a sampler, that is how many views of the example come before it.
     """
 
     def __init__(
@@ -62,6 +64,13 @@ class Draws:
     def seeds(self) -> tf.Tensor:
         """A seed [2] an image, for `tf.image.stateless_*` functions."""
         return self.integers(2, below=tf.int32.max)
+
+    def subset(self, images: np.ndarray) -> "Draws":
+        """The draws of some of the images, by their places here. They are independent of all others."""
+        fields = (None if each is None else tf.gather(each, images) for each in (self.indices, self.visits))
+        self._calls += 1
+        key = stream_key(self._key + self._calls, Stream.AUGMENTATION)
+        return Draws(key, self._step, tf.gather(self._places, images), self._total, *fields)
 
     def _next_seed(self) -> tf.Tensor:
         self._calls += 1

@@ -21,7 +21,7 @@ class LossInputs:
 
     # [examples, views, classes]
     logits: tf.Tensor
-    # [examples, classes]: one-hot, or soft under a mix.
+    # [examples, classes]: one-hot, or soft under a mix. An unlabelled example, or its share of a blend, has zeros.
     labels: tf.Tensor
     # The student's, by layer name: [examples, views, ...]
     features: Mapping[str, tf.Tensor]
@@ -64,3 +64,5 @@ class Loss:
     memory: Mapping[str, np.ndarray] = field(default_factory=dict)
     # The names of those modules that map pixels to logits, and are to be evaluated and exportable like the student.
     classifiers: Sequence[str] = ()
+    # Whether it learns nothing from unlabelled examples. Its epochs are then filled with the labelled ones.
+    labels_only: bool = False

@@ -14,22 +14,46 @@ class Classify(Protocol):
         """Logits [images, classes]. `by="teacher"` gives the teachers' mean, to a plugin that asks for `teacher`."""
 
 
+class Probe(Protocol):
+    """The evaluated network's mean cross-entropy on labelled `rows` of the training split, as a function of weights.
+
+    It is taken on un-augmented images, in evaluation mode and float32, without weight decay. A vector has all the
+    trainable weights, flattened in the model's order. `at` is another such vector to use in place of `weights`.
+    """
+
+    weights: np.ndarray
+
+    def loss(self, rows: np.ndarray, at: np.ndarray | None = None) -> float: ...
+
+    def gradient(self, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray: ...
+
+    def hessian_times(self, rows: np.ndarray, vector: np.ndarray, at: np.ndarray | None = None) -> np.ndarray: ...
+
+
+def _nothing(*_: Any) -> Mapping[str, Any]:
+    return {}
+
+
 def _the_means(means: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
     return means
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Adds keys to every evaluation on the test split.
+    """Adds keys to every evaluation.
 
-    `measure(classify, images, labels)` gets a batch as NumPy arrays, and returns named values [images, ...]. It may
-    run on several threads at once. `finish` turns their means over the whole split into the numbers to report.
+    `measure(classify, images, labels)` gets a batch of the test split as NumPy arrays, and returns named values
+    [images, ...]. It may run on several threads at once. `finish` turns their means over the whole split, or with
+    `keeps_rows` all their rows, into the numbers to report. A list among those goes to the summary only.
+    `probe` gives further numbers, of the loss's landscape.
     A costly one may set `skips_interim`, and is then left out of a training's evaluations before the last.
     """
 
-    measure: Callable[[Classify, np.ndarray, np.ndarray], Mapping[str, np.ndarray]]
+    measure: Callable[[Classify, np.ndarray, np.ndarray], Mapping[str, np.ndarray]] = _nothing
     finish: Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]] = _the_means
     skips_interim: bool = False
+    keeps_rows: bool = False
+    probe: Callable[[Probe], Mapping[str, float]] = _nothing
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The contract of optimizers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,9 @@ class Update:
     learning_rate: tf.Tensor
     # The coefficient of each weight, which is 0 for those left out.
     weight_decay: Sequence[float]
+    # In `update`: the gradient of each of the optimizer's `parts`, and as "rest" what they leave of the whole. A weight
+    # that a part does not reach has None.
+    parts: Mapping[str, Sequence[tf.Tensor | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,15 @@ class Optimizer:
     `init(weights)` gives the first state, and `update(weights, gradients, state, update)` the next weights and state.
     `gradient(gradient_at, weights)` takes one micro-batch's gradient, and may call `gradient_at` several times.
     `statistics(weights)` gives the first values, by name, of what that hook carries from step to step.
+
+    `parts` groups terms of the loss, as in {"task": ["ce"]}, and `update` then gets each group's share of the gradient
+    from the hook's last pass. A name also covers the terms that end in it, such as `first.ce` and `peer_ce`.
+    `evaluated(weights, state)` gives the weights that are evaluated and exported, if those are not the trained ones.
     """
 
     init: Callable[[Tensors], Any]
     update: Callable[[Tensors, Tensors, Any, Update], tuple[Tensors, Any]]
     gradient: Callable[[GradientAt, Tensors], Tensors] = _plain_gradient
     statistics: Callable[[Tensors], Mapping[str, Any]] = _no_statistics
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    evaluated: Callable[[Tensors, Any], Tensors] | None = None

@@ -77,6 +77,11 @@ class Teacher(ABC):
         """Whether it defines `follow`."""
         return type(self).follow is not Teacher.follow
 
+    @property
+    def sees_images(self) -> bool:
+        """Whether its outputs come from the views alone, and not from `read`."""
+        return type(self).read is Teacher.read
+
     def feature_shapes(self, name: str) -> list[tuple[int, ...]]:
         """The shape of a named feature for one image, in each teacher."""
         raise InputError(

@@ -9,8 +9,8 @@ from .losses import LossInputs
 
 
 def label_loss(batch: LossInputs, smoothing: float = 0.0) -> tf.Tensor:
-    """Each example's cross-entropy, averaged over its views."""
-    labels = batch.labels * (1 - smoothing) + smoothing / batch.labels.shape[-1]
+    """Each example's cross-entropy, averaged over its views. It is 0 for an unlabelled one."""
+    labels = batch.labels * (1 - smoothing) + smoothing * tf.reduce_mean(batch.labels, -1, keepdims=True)
     return -tf.reduce_mean(tf.reduce_sum(labels[:, None] * tf.nn.log_softmax(batch.logits), -1), 1)
 
 

@@ -1,12 +1,16 @@
-"""The contracts of augmentations and mixes."""
+"""The contracts of samplers, augmentations and mixes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from .draws import Draws
 
+# From an epoch's number and a generator that is seeded for it to rows of the training split, in their order and with
+# any repeats. An epoch has a fixed length: it calls again while it has too few rows, and drops those beyond its end.
+Sampler = Callable[[int, np.random.RandomState], np.ndarray]
 # From images, their partners' images and draws to the blends and each image's own share [n] of its label.
 Mix = Callable[[tf.Tensor, tf.Tensor, Draws], tuple[tf.Tensor, tf.Tensor]]
 
@@ -21,3 +25,5 @@ class Augmentation:
 
     apply: Callable[[tf.Tensor, Draws], tf.Tensor]
     decodes: bool = False
+    # If the teacher is to see other views than the student. It gets the same draws.
+    for_teacher: "Augmentation | None" = None

@@ -106,8 +106,10 @@ class Bank:
             tops.append(piece.argmax(1))
         if self._header and self._header["logits_sha256"] != hasher.hexdigest():
             raise self._refusal("fails its checksum")
-        teachers = (Guesses(top, self._dataset.train.labels, self._dataset.classes) for top in np.concatenate(tops).T)
-        if not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced_rows()):
+        rows = self._dataset.train.labelled(np.arange(len(self._logits)))
+        labels, classes = self._dataset.train.labels[rows], self._dataset.classes
+        teachers = (Guesses(top, labels, classes) for top in np.concatenate(tops)[rows].T)
+        if len(rows) and not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced(rows)):
             raise self._refusal(f"agrees with the labels on {share}, so those belong to other images or another order")
         return hasher.hexdigest()
 

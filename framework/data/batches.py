@@ -12,9 +12,11 @@ import tensorflow as tf
 from ..base.calls import LeanFunction
 from ..base.errors import InputError, within
 from ..base.prefetch import prefetched
-from ..contracts import Augmentation, Dataset, Draws, Mix, Plan, Stream, Teacher, stream_key
+from ..contracts import Dataset, Draws, Plan, Stream, Teacher, stream_key
 from ..hardware.cluster import Cluster
-from .images import centre_crop, process_images
+from .images import process_images
+from .order import Order
+from .views import Views
 
 
 class Share(NamedTuple):
@@ -22,6 +24,8 @@ class Share(NamedTuple):
 
     # [micro-batches, examples * views, height, width, channels], with an example's views side by side
     images: tf.Tensor
+    # The same for the teacher, or [micro-batches, 0] if it sees the student's
+    teacher_images: tf.Tensor
     # [micro-batches, examples, classes]
     labels: tf.Tensor
     # [micro-batches, examples, ...], as the teacher read it
@@ -40,10 +44,8 @@ class Batches:
     """Makes this worker's shares of each step's batch, and reads nothing else."""
 
     dataset: Dataset
-    rows: np.ndarray
-    shuffle: bool
-    augmentation: Augmentation
-    mix: Mix | None
+    order: Order
+    views: Views
     teacher: Teacher | None
     plan: Plan
     micro_batch_size: int
@@ -61,7 +63,7 @@ class Batches:
                 "micro-batches."
             )
         self._share_size = self.plan.batch_size // self.cluster.replicas
-        self._order = functools.lru_cache(maxsize=2)(self._order_of)
+        self._order = functools.lru_cache(maxsize=2)(self.order)
         host = self.cluster.host
         self._prepare = LeanFunction(self._views_and_labels, host, host)
         self._copy_to = {
@@ -82,7 +84,7 @@ class Batches:
                         raise
                     raise InputError(f"the images must keep their shape, {self.dataset.image_shape}.") from None
 
-        process_images(self.dataset.train, self.rows[:1], prepare)
+        process_images(self.dataset.train, self._order(0)[:1], prepare)
 
     def between(self, first_step: int, last_step: int) -> Generator[list[Share], None, None]:
         return prefetched(self.at, range(first_step, last_step), threads=1 + len(self.cluster.devices))
@@ -94,14 +96,15 @@ class Batches:
             self._share(step, replica, device) for replica, device in enumerate(self.cluster.devices, first_replica)
         ]
 
-    def first_views(self) -> Iterator[tf.Tensor]:
-        """The micro-batches of the first epoch, whichever worker they belong to."""
-        for step, replica in itertools.product(range(self.plan.steps_per_epoch), range(self.cluster.replicas)):
+    def views_of(self, epoch: int) -> Iterator[tf.Tensor]:
+        """The student's micro-batches in an epoch, whichever worker they belong to."""
+        steps = range(epoch * self.plan.steps_per_epoch, (epoch + 1) * self.plan.steps_per_epoch)
+        for step, replica in itertools.product(steps, range(self.cluster.replicas)):
             yield from self._share(step, replica, self.cluster.devices[0]).images
 
     def _share(self, step: int, replica: int, device: str) -> Share:
         epoch, step_in_epoch = divmod(step, self.plan.steps_per_epoch)
-        batch = self._order(epoch)[step_in_epoch * self.plan.batch_size :][: self.plan.batch_size].astype(np.int64)
+        batch = self._order(epoch)[step_in_epoch * self.plan.batch_size :][: self.plan.batch_size].copy()
         indices = batch[replica * self._share_size :][: self._share_size].copy()
         labels = self.dataset.train.labels[indices]
         stored = self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)
@@ -111,11 +114,6 @@ class Batches:
             lambda images: self._prepare(images, labels, stored, batch, np.array([step, replica], np.int64)),
         )
         return Share(*(self._copy_to[device](*share) if self.cluster.has_gpus else share))
-
-    def _order_of(self, epoch: int) -> np.ndarray:
-        if not self.shuffle:
-            return self.rows
-        return np.random.RandomState([self.plan.seed, Stream.ORDER, epoch]).permutation(self.rows)
 
     def _views_and_labels(
         self,
@@ -128,26 +126,27 @@ class Batches:
         plan, micro = self.plan, self.micro_batch_size
         step, replica = tf.unstack(step_and_replica)
         places = replica * self._share_size + np.arange(self._share_size)
-        if self.dataset.train.encoded and not self.augmentation.decodes:
-            images = centre_crop(images, self.dataset.image_shape, self.dataset.reading)
         view_places = tf.reshape(places[:, None] * plan.views + np.arange(plan.views), [-1])
         indices = tf.gather(batch, view_places // plan.views)
         visits = step // plan.steps_per_epoch * plan.views + view_places % plan.views
-        key = stream_key(plan.seed, Stream.AUGMENTATION)
-        draws = Draws(key, step, view_places, plan.batch_size * plan.views, indices, visits)
-        shape = (self._share_size * plan.views, *self.dataset.image_shape)
-        images = _shaped(self.augmentation.apply(self._for_each_view(images), draws), shape, "views")
+
+        def draws() -> tuple[Draws, Draws]:
+            key, mix_key = stream_key(plan.seed, Stream.AUGMENTATION), stream_key(plan.seed, Stream.MIX)
+            # Every view of an example is mixed with the same draws, and so gets the same label.
+            return (
+                Draws(key, step, view_places, plan.batch_size * plan.views, indices, visits),
+                Draws(mix_key, step, self._for_each_view(places), plan.batch_size),
+            )
+
+        images, theirs, own_share = self.views(images, self._for_each_view, self._partners, draws)
         labels = tf.one_hot(labels, self.dataset.classes)
-        if self.mix:
-            # Every view of an example gets the same draws, and so the same label.
-            draws = Draws(stream_key(plan.seed, Stream.MIX), step, self._for_each_view(places), plan.batch_size)
-            images, own_share = self.mix(images, self._partners(images), draws)
-            images, own_share = _shaped(images, shape, "blends"), _shaped(own_share, shape[:1], "shares")
+        if own_share is not None:
             own_share = own_share[:: plan.views, None]
             labels = own_share * labels + (1 - own_share) * self._partners(labels)
         numbers = (step * plan.batch_size + places[::micro]) // micro
-        images, labels, stored = map(self._by_micro_batch, (images, labels, stored))
-        return Share(images, labels, stored, numbers, self._seeds(numbers), tf.reshape(batch, [-1, micro]))
+        theirs = tf.zeros([0]) if self.views.are_shared else theirs
+        images, theirs, labels, stored = map(self._by_micro_batch, (images, theirs, labels, stored))
+        return Share(images, theirs, labels, stored, numbers, self._seeds(numbers), tf.reshape(batch, [-1, micro]))
 
     def _seeds(self, numbers: tf.Tensor) -> tf.Tensor:
         """They are made here since a random operation takes its own seed from the host, which would wait for it."""
@@ -173,13 +172,6 @@ class Batches:
         """Each example's predecessor within its micro-batch, which is on this replica under any split."""
         rows_per_example = values.shape[0] // self._share_size
         return tf.reshape(tf.roll(self._by_micro_batch(values), rows_per_example, axis=1), values.shape)
-
-
-def _shaped(values: tf.Tensor, shape: tuple[int, ...], title: str) -> tf.Tensor:
-    values = tf.cast(values, tf.float32)
-    if not values.shape.is_compatible_with(shape):
-        raise InputError(f"the {title} have the shape {values.shape}. Return them as {shape}.")
-    return tf.ensure_shape(values, shape)
 
 
 def _copies(device: str, *tensors: tf.Tensor) -> list[tf.Tensor]:

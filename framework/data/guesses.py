@@ -42,8 +42,8 @@ class Guesses:
         is_blind = len(present) > 1 and recall < min(blind + FAR_BETTER, halfway - SIGNIFICANT * noise)
         return bool(is_blind and self.accuracy <= self.chance + margin)
 
-    def misplaced_rows(self) -> str | None:
-        """Where these guesses, which are stored in order, agree with the labels too seldom to be of those images."""
+    def misplaced(self, stored_at: np.ndarray) -> str | None:
+        """Where these guesses, of rows in stored order, agree with the labels too seldom to be of those images."""
         count = len(self.top)
         # A few rows can prove nothing, so there it is enough that most are right.
         if self.accuracy < (1 + self.chance) / 2 and not self._beats_chance:
@@ -56,7 +56,8 @@ class Guesses:
             is_varied = np.bincount(part.labels).max() < len(rows) * max(0.4, 1.3 / self.classes)
             margin = BELOW_THE_REST * math.sqrt(max(typical * (1 - typical), 0.05) / len(rows))
             if is_varied and part.accuracy < min(part.chance + (typical - part.chance) / 3, typical - margin):
-                return f"{part.accuracy:.1%} of rows {rows[0]} to {rows[-1]}, but on {typical:.1%} elsewhere"
+                first, last = stored_at[rows[[0, -1]]]
+                return f"{part.accuracy:.1%} of rows {first} to {last}, but on {typical:.1%} elsewhere"
         return None
 
     def is_far_behind(self, other: np.ndarray) -> bool:

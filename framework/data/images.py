@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
-from ..contracts import Reading, Split
+from ..contracts import Dataset, Reading, Split
 from . import pixels
 from .jpeg import is_garbled
 from .pixels import CORRUPT, JPEG, MAX_PIXELS, PNG, TOO_LARGE, BadImageError
@@ -59,7 +59,18 @@ def decode_window(
     return tf.ensure_shape(tf.cond(averages, lambda: resize(antialias=True), resize), shape)
 
 
-def centre_crop(images: tf.Tensor, shape: tuple[int, int, int], reading: Reading = Reading()) -> tf.Tensor:  # noqa: B008
+def as_evaluated(dataset: Dataset, images: tf.Tensor) -> tf.Tensor:
+    """The pixels that evaluation sees of a batch of images, whether or not they are encoded."""
+    is_encoded = images.dtype == tf.string
+    return centre_crop(images, dataset.image_shape, dataset.reading, dataset.whole_size) if is_encoded else images
+
+
+def centre_crop(
+    images: tf.Tensor,
+    shape: tuple[int, int, int],
+    reading: Reading = Reading(),  # noqa: B008
+    whole_size: tuple[int, int] | None = None,
+) -> tf.Tensor:
     """Encoded images as evaluation sees them: their centres, or all of one that already has the right size."""
 
     def crop(image: tf.Tensor) -> tf.Tensor:
@@ -68,7 +79,7 @@ def centre_crop(images: tf.Tensor, shape: tuple[int, int, int], reading: Reading
             return decode_window(image, tf.concat([[0, 0], size], 0), shape, reading.antialias)
         scale = reading.crop * tf.reduce_min(tf.cast(size, tf.float32) / shape[:2])
         extent = tf.maximum(tf.cast(tf.round(scale * shape[:2]), tf.int32), 1)
-        extent = tf.where(tf.reduce_all(size == shape[:2]), size, extent)
+        extent = tf.where(tf.reduce_all(size == (whole_size or shape[:2])), size, extent)
         return decode_window(image, tf.concat([(size - extent) // 2, extent], 0), shape, reading.antialias)
 
     return tf.map_fn(crop, images, fn_output_signature=tf.TensorSpec(shape), parallel_iterations=32)

@@ -9,7 +9,7 @@ import numpy as np
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
-from ..contracts.datasets import Dataset, NoSplit, Split
+from ..contracts.datasets import UNLABELLED, Dataset, NoSplit, Split
 
 
 class Rows(NamedTuple):
@@ -25,7 +25,7 @@ def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
     rest = np.delete(np.arange(len(split)), held_out)
     if train_examples > len(rest):
         raise InputError(f"train_examples is {train_examples}, but there are only {len(rest)}. Lower it, or set 0.")
-    labels = split.labels[rest]
+    labels = split.labels[rest] - UNLABELLED  # The unlabelled count as one more class.
     first = np.argsort(_ranks(labels) / np.bincount(labels)[labels], kind="stable")[: train_examples or None]
     return Rows(rest[np.sort(first)], held_out)
 
@@ -76,7 +76,7 @@ class HeldOut(Subset):
 
 def per_class(split: Split, rows: np.ndarray, count: int, last: bool = False) -> np.ndarray:
     """The first or the last `count` of each class among `rows`, in their order."""
-    step = -1 if last else 1
+    rows, step = split.labelled(rows), -1 if last else 1
     return rows[_ranks(split.labels[rows][::step])[::step] < count]
 
 
@@ -92,12 +92,13 @@ def _held_out_rows(split: Split, holdout: float) -> np.ndarray:
         return np.zeros(0, np.int64)
     if holdout >= 1 and holdout % 1:
         raise InputError(f"holdout is {holdout}. Give a fraction below 1, or a whole number of examples.")
-    count = int(np.sum(split.checksums < holdout * 2.0**64) if holdout < 1 else holdout)
-    if not 0 < count < len(split):
+    rows = split.labelled(np.arange(len(split)))
+    count = int(np.sum(split.checksums[rows] < holdout * 2.0**64) if holdout < 1 else holdout)
+    if not 0 < count < len(split) or count > len(rows):
         raise InputError(
-            f"holdout={holdout:g} is {count} of the {len(split)} training examples. Leave some on each side."
+            f"holdout={holdout:g} is {count} of the {len(rows)} labelled training examples. Leave some on each side."
         )
-    return np.sort(np.argsort(split.checksums, kind="stable")[:count])
+    return np.sort(rows[np.argsort(split.checksums[rows], kind="stable")[:count]])
 
 
 def spread(rows: np.ndarray, count: int) -> np.ndarray:

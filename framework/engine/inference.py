@@ -12,10 +12,11 @@ from ..base.files import digest
 from ..base.prefetch import prefetched
 from ..base.private_apis import all_layers, stock_name
 from ..contracts import Dataset, Split, Teacher
-from ..data.images import centre_crop, process_images
+from ..data.images import as_evaluated, process_images
 from ..hardware.cluster import Cluster
 from ..nets.layout import Layout
 from ..nets.network import Network
+from ..nets.resizing import resizer
 from .evaluators import Classifier, Evaluators, Sums
 
 Result = TypeVar("Result")
@@ -30,7 +31,7 @@ class Inference:
         # Logical CPU devices share their cores, so one serves as well as all.
         self._devices = cluster.devices if cluster.has_gpus else cluster.devices[:1]
         self._decode = tf.function(
-            lambda images: centre_crop(images, dataset.image_shape, dataset.reading),
+            lambda images: as_evaluated(dataset, images),
             input_signature=[tf.TensorSpec([None], tf.string)],
             autograph=False,
         )
@@ -85,8 +86,10 @@ class Inference:
     def images(self, split: Split, rows: np.ndarray) -> tf.Tensor:
         """As evaluation sees them."""
         with tf.device(self._cluster.host):
-            convert = self._decode if split.encoded else lambda pixels: tf.constant(pixels.astype(np.float32))
-            return process_images(split, rows, convert)
+            return process_images(split, rows, self._decode if split.encoded else self._from_pixels)
+
+    def _from_pixels(self, pixels: np.ndarray) -> tf.Tensor:
+        return resizer(pixels.shape[1:], self.dataset.image_shape)(tf.constant(pixels.astype(np.float32)))
 
     def _map(
         self, function: Callable[[np.ndarray, tf.Tensor, int], Result], split: Split, rows: np.ndarray
@@ -114,9 +117,8 @@ class Inference:
         def measure(batch: np.ndarray, images: tf.Tensor, device: int) -> tuple[np.ndarray, Sums]:
             logits, labels = classifier(images, device)[: len(batch)], split.labels[batch]
             each = scores(logits, labels)
-            return np.c_[each, each[:, 1] / sizes[labels]], evaluators.measure(
-                images, logits, labels, device
-            ) if evaluators else {}
+            extras = evaluators.measure(batch, images, logits, labels, device) if evaluators else {}
+            return np.c_[each, each[:, 1] / sizes[labels]], extras
 
         cluster, sums, measured = self._cluster, np.zeros(5), []
         own_rows = np.array_split(rows, cluster.size)[cluster.index]

@@ -1,5 +1,6 @@
 """Whether a loss keeps its contract, found by trying it once before training."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,16 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
-from ..contracts import Loss
+from ..contracts import Loss, LossInputs, TeacherOutputs
 from ..nets.modules import Modules
 from ..nets.network import Network
 
 # What the update adds to the objective's metrics.
 UPDATE_METRICS = ("learning_rate", "loss_scale", "skipped", "updates")
+LABELLED_SHARE = "labelled_share"
 # Keys of a train line that are the engine's to fill.
 RESERVED_NAMES = (
     *("step", "epoch", "split", "accuracy", "regularisation", "replicas", "examples_per_second", "input_wait"),
     *UPDATE_METRICS,
+    LABELLED_SHARE,
 )
 
 
@@ -49,6 +52,27 @@ def check_terms(terms: Mapping[str, tf.Tensor], examples: int) -> None:
                 f"the loss's term '{name}' has the shape {shape}. Return one value for each of the {examples} "
                 "examples; the engine takes the mean."
             )
+
+
+def check_unlabelled(loss: Loss, zeros: LossInputs) -> None:
+    """The argmax of an unlabelled example's zeros is the first class, and a mean over no labels is not finite."""
+    count, _, classes = zeros.logits.shape
+    logits = zeros.logits + tf.range(classes, dtype=tf.float32) / classes
+    if isinstance(teacher := zeros.teacher, TeacherOutputs):
+        teacher = dataclasses.replace(teacher, logits=teacher.logits + logits[..., None])
+
+    def with_label(label: int) -> np.ndarray:
+        batch = dataclasses.replace(zeros, logits=logits, teacher=teacher, labels=tf.one_hot([label] * count, classes))
+        with keras.StatelessScope():
+            return np.asarray(loss.terms(batch)["loss"])
+
+    none, first, second = map(with_label, (-1, 0, 1))
+    is_first_class = np.array_equal(none, first) and not np.array_equal(first, second)
+    if is_first_class or (np.isfinite(first).all() and not np.isfinite(none).all()):
+        fault = "takes an unlabelled example for the first class" if is_first_class else "is not finite without labels"
+        raise InputError(
+            f"it {fault}. Weigh its label terms by the sum of each row of batch.labels, or set its labels_only."
+        )
 
 
 def check_modules(loss: Loss, modules: Modules, student: Network, called: list[keras.Layer]) -> None:

@@ -15,8 +15,8 @@ Tables = Mapping[str, tf.Variable]
 class Memory:
     """Each table is a variable on each local device, which is only ever gathered from and scattered into.
 
-    An example occurs once in a step. So each micro-batch puts its rows in a block of zeros of the batch's size, and
-    the sum of those blocks, over all replicas, is exactly the batch's rows.
+    Each micro-batch puts its rows in a block of zeros of the batch's size, and the sum of those blocks, over all
+    replicas, is exactly the batch's rows. An example that occurs several times in a step gets the mean of its rows.
     """
 
     def __init__(self, tables: Mapping[str, np.ndarray], devices: Sequence[str], batch_size: int) -> None:
@@ -44,7 +44,7 @@ class Memory:
         """It belongs inside XLA: a GPU's own deterministic scatter copies the whole table to the host and back."""
         indices = tf.reshape(indices, [-1])
         for name, rows in zip(self.blocks.names, self.blocks.unpack(blocks), strict=True):
-            table = tables[name]
+            table, rows = tables[name], _mean_of_repeats(rows, indices)
             table.scatter_update(tf.IndexedSlices(tf.where(skipped, tf.gather(table, indices), rows), indices))
 
     def to_arrays(self) -> Arrays:
@@ -55,3 +55,11 @@ class Memory:
         for tables in self._copies:
             for name, table in tables.items():
                 table.assign(arrays[name])
+
+
+def _mean_of_repeats(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """Repeats get the very same values, so the order in which they are written does not matter."""
+    flat, same = tf.reshape(rows, [rows.shape[0], -1]), tf.cast(indices[:, None] == indices, tf.float32)
+    counts = tf.reduce_sum(same, 1, keepdims=True)
+    means = tf.gather(same @ flat / counts, tf.argmax(same, 1))
+    return tf.reshape(tf.where(counts > 1, means, flat), rows.shape)

@@ -12,7 +12,7 @@ from ..base.files import Arrays
 from ..contracts import Dataset, Loss, LossInputs, MicroBatchDraws, Plan, Teacher, TeacherOutputs, Tensors
 from ..nets.modules import Modules, intercepting_calls
 from ..nets.network import Network
-from .loss_checks import NoTeacher, check_modules, check_state, check_terms
+from .loss_checks import LABELLED_SHARE, NoTeacher, check_modules, check_state, check_terms, check_unlabelled
 from .proposals import Declared, Proposals
 
 Recall = Callable[[str, tf.Tensor], tf.Tensor]
@@ -21,6 +21,8 @@ Recall = Callable[[str, tf.Tensor], tf.Tensor]
 class MicroBatch(NamedTuple):
     # [examples * views, height, width, channels]
     images: tf.Tensor
+    # The same for the teacher, or empty if it sees the student's.
+    teacher_images: tf.Tensor
     labels: tf.Tensor
     stored: tf.Tensor
     # Its number in the whole run.
@@ -34,6 +36,8 @@ class MicroBatch(NamedTuple):
 class Outcome(NamedTuple):
     # The micro-batch's mean of each, with "loss" among them.
     metrics: dict[str, tf.Tensor]
+    # The very tensors that the loss is made of.
+    terms: dict[str, tf.Tensor]
     # What it proposes: the student's statistics, the loss's, and its examples' rows of each table of memory.
     statistics: Tensors
     loss_statistics: Tensors
@@ -49,7 +53,9 @@ class Objective:
     teacher: Teacher | None
     plan: Plan
     examples: int
+    # At the size that the student trains on.
     dataset: Dataset
+    has_unlabelled: bool
 
     def __post_init__(self) -> None:
         check_state(self.loss, len(self.dataset.train))
@@ -58,6 +64,9 @@ class Objective:
             terms = self.loss.terms(zeros)
         check_terms(terms, self.examples)
         self.metric_names = list(dict.fromkeys(["loss", "accuracy", *terms, "regularisation"]))
+        if self.has_unlabelled and not self.loss.labels_only:
+            check_unlabelled(self.loss, zeros)
+            self.metric_names.append(LABELLED_SHARE)
         self.modules = Modules(self.loss.modules)
         check_modules(self.loss, self.modules, self.network, called)
         self.loss_weights = _as_float32(self.loss.weights) | self.modules.weights()
@@ -127,10 +136,11 @@ class Objective:
         # Under a mix, a guess earns its class's share of the label.
         guesses = tf.one_hot(tf.argmax(inputs.logits, -1), self.dataset.classes)
         metrics["accuracy"] = tf.reduce_mean(tf.reduce_sum(guesses * batch.labels[:, None], -1))
+        metrics[LABELLED_SHARE] = tf.reduce_sum(batch.labels) / self.examples
         metrics["regularisation"] = student.regularisation + modules.regularisation
         metrics["loss"] += metrics["regularisation"]
         proposed, rows = _cut(list(proposals.values.values()), len(loss.statistics))
-        return Outcome(metrics, student.statistics, [*proposed, *modules.statistics], rows)
+        return Outcome(metrics, {**metrics, **terms}, student.statistics, [*proposed, *modules.statistics], rows)
 
     def _by_example(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [self.examples, self.plan.views, *values.shape[1:]])

@@ -74,6 +74,7 @@ class StateStore:
         self.optimizer = NestLayout(optimizer.init([tf.constant(value) for value in trained]))
         self.optimizer_statistics = NestLayout(dict(optimizer.statistics([tf.constant(value) for value in trained])))
         self.teacher = NestLayout(list(teacher.weights) if teacher else [])
+        self._evaluated, self._constrained = optimizer.evaluated, objective.constrained
         self.follow = teacher.follow if teacher and teacher.follows else None
         self.fixed_teacher = Replicated(strategy, flatten([] if self.follow else list(self.teacher.initial.values())))
         self.memory = Memory(objective.loss.memory, cluster.devices, objective.plan.batch_size)
@@ -121,6 +122,20 @@ class StateStore:
         return groups | {
             "tally": {name: total for name, total in groups["tally"].items() if name not in self._untallied}
         }
+
+    def evaluated_weights(self, groups: Mapping[str, Arrays]) -> dict[str, Arrays]:
+        """Of the "model" and the "loss" in these `groups`, the weights that the optimizer has evaluated otherwise."""
+        changed: dict[str, Arrays] = {"model": {}, "loss": {}}
+        if not self._evaluated:
+            return changed
+        trained = [(group, name) for group in ("model", "loss") for name in groups.get(group, {})]
+        trained = [(group, name) for group, name in trained if group == "loss" or name not in self.statistics.names]
+        state = self.optimizer.unpack(tf.constant(self.optimizer.pack_arrays(groups.get("optimizer", {}))))
+        weights = self._evaluated([tf.constant(groups[group][name]) for group, name in trained], state)
+        for (group, name), weight in zip(trained, self._constrained(weights), strict=True):
+            if not np.array_equal(weight, groups[group][name]):
+                changed[group][name] = np.asarray(weight)
+        return changed
 
     def take_tally(self) -> dict[str, float]:
         """The sums since the last call. This waits for the device."""

@@ -7,6 +7,7 @@
 A micro-batch reads the state of the step's start, and only proposes changes. That is why the split does not matter.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from ..hardware.devices import tensor_float_32
 from .loss_scale import SMALLEST_LOSS_SCALE, next_loss_scale
 from .memory import Tables
 from .objective import MicroBatch, Objective, Outcome
+from .parts import Parts
 from .proposals import Declared, Proposals
 from .state import STATISTICS, Replicated, State, StateStore
 
@@ -30,6 +32,8 @@ class Results(NamedTuple):
     """What a micro-batch adds to the step, as flat vectors."""
 
     gradient: tf.Tensor
+    # The shares of it that the optimizer has asked for.
+    parts: tf.Tensor
     # Changes, not values, since their mean leaves what no one moves bit for bit as it was.
     statistics: tf.Tensor
     loss_statistics: tf.Tensor
@@ -64,7 +68,9 @@ class Step:
         self._scales_loss = settings.precision == "float16"
         store = self.store = StateStore(cluster, objective, optimizer, keeps_ema=settings.ema_decay > 0)
         statistics = (getattr(store, name).size for name in STATISTICS)
-        self._sizes = [store.weights.size, *statistics, len(objective.metric_names), 1, store.memory.blocks.size]
+        self._parts = Parts(optimizer.parts, objective.metric_names, store.weights)
+        gradients = store.weights.size, self._parts.size
+        self._sizes = [*gradients, *statistics, len(objective.metric_names), 1, store.memory.blocks.size]
         self._decays = [
             settings.weight_decay if len(shape) > 1 or settings.decay_norms_and_biases else 0.0
             for shape in store.weights.shapes
@@ -115,8 +121,8 @@ class Step:
         teacher, count = self.store.read_teacher(state), share.numbers.shape[0]
 
         def results_of(index: int | tf.Tensor) -> tf.Tensor:
-            own = share.images[index], share.labels[index], share.stored[index], share.numbers[index]
-            batch = MicroBatch(*own, share.seeds[index], share.indices[replica * count + index], clock.epoch)
+            own = (each[index] for each in share[:-1])
+            batch = MicroBatch._make([*own, share.indices[replica * count + index], clock.epoch])
             return self._compiled_micro_batch(state, teacher, tables, batch, clock)
 
         if count == 1:
@@ -132,13 +138,14 @@ class Step:
         self, state: State, teacher_weights: tf.Tensor, tables: Tables, batch: MicroBatch, clock: Clock
     ) -> tf.Tensor:
         store, objective = self.store, self._objective
-        teacher = objective.teach(store.teacher.unpack(teacher_weights), batch.images, batch.stored)
+        seen = batch.teacher_images if batch.teacher_images.shape[0] else batch.images
+        teacher = objective.teach(store.teacher.unpack(teacher_weights), seen, batch.stored)
         statistics = store.statistics.unpack(state.statistics), store.loss_statistics.unpack(state.loss_statistics)
-        scale = state.loss_scale[0]
+        scale, parts = state.loss_scale[0], tf.zeros([self._parts.size])
         outcomes: list[Outcome] = []
         overflows = [tf.zeros([1])]
 
-        def one_pass(weights: Tensors) -> Tensors:
+        def one_pass(weights: Tensors) -> tuple[Tensors, tf.Tensor]:
             with tf.GradientTape() as tape:
                 tape.watch(weights)
                 outcome = objective(
@@ -147,15 +154,17 @@ class Step:
                 loss = outcome.metrics["loss"] * scale if self._scales_loss else outcome.metrics["loss"]
             outcomes.append(outcome)
             gradients = tape.gradient(loss, weights, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-            gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-            return [gradient / scale for gradient in gradients] if self._scales_loss else gradients
+            both = list(map(tf.convert_to_tensor, gradients)), self._parts.gradients(loss, outcome.terms, weights)
+            return tf.nest.map_structure(lambda each: each / scale, both) if self._scales_loss else both
 
         def take(weights: Tensors, when: tf.Tensor | None) -> Tensors:
+            nonlocal parts
             # The first pass gives the metrics and the proposals, so it is never inside a branch.
             if when is None or not outcomes:
-                gradients = one_pass(weights)
+                gradients, parts = one_pass(weights)
             else:
-                gradients = tf.cond(when, lambda: one_pass(weights), lambda: [tf.zeros(w.shape) for w in weights])
+                skipped = [tf.zeros(each.shape) for each in weights], parts
+                gradients, parts = tf.cond(when, lambda: one_pass(weights), lambda: skipped)
             if self._scales_loss:
                 overflows.append(tf.cast(~_is_finite(store.weights.pack(gradients)), tf.float32)[None])
             return gradients
@@ -169,6 +178,7 @@ class Step:
         gradients, first = self._optimizer.gradient(gradient_at, store.weights.unpack(state.weights)), outcomes[0]
         results = Results(
             gradient=store.weights.pack(gradients),
+            parts=parts,
             statistics=store.statistics.pack(first.statistics) - state.statistics,
             loss_statistics=store.loss_statistics.pack(first.loss_statistics) - state.loss_statistics,
             optimizer_statistics=store.optimizer_statistics.pack(proposals.values) - state.optimizer_statistics,
@@ -184,7 +194,7 @@ class Step:
         """Writes the batch's rows of the `tables`. Returns the next state, and whether the run is still healthy."""
         store, now = self.store, self._now(clock)
         mean = Results(*(total / self._micro_batches for total in sums))
-        new = self._descend(state, mean.gradient, now)
+        new = self._descend(state, mean.gradient, mean.parts, now)
         new = new._replace(**{name: getattr(state, name) + getattr(mean, name) for name in STATISTICS})
         student = tf.concat([new.weights[: store.model_weight_size], new.statistics], 0)
         if decay := self._settings.ema_decay:
@@ -196,7 +206,7 @@ class Step:
             new = new._replace(teacher=store.teacher.pack(moved))
         skipped = tf.constant(False)
         if self._scales_loss:
-            skipped = (mean.overflows[0] > 0) | ~_is_finite(mean.gradient)
+            skipped = (mean.overflows[0] > 0) | ~_is_finite(mean.gradient, mean.parts)
             new = State(*(tf.where(skipped, before, after) for before, after in zip(state, new, strict=True)))
             new = new._replace(loss_scale=next_loss_scale(state.loss_scale, skipped))
         store.memory.write(tables, indices, sums.rows, skipped)
@@ -205,10 +215,12 @@ class Step:
         healthy &= (skipped | _is_finite(sums.rows)) & (new.loss_scale[0] >= SMALLEST_LOSS_SCALE)
         return new._replace(tally=state.tally + tf.concat([mean.metrics, added], 0)), healthy
 
-    def _descend(self, state: State, gradient: tf.Tensor, now: Update) -> State:
+    def _descend(self, state: State, gradient: tf.Tensor, parts: tf.Tensor, now: Update) -> State:
         store, limit = self.store, self._settings.clip_norm
         if limit:
-            gradient *= limit / tf.maximum(tf.norm(gradient), limit)
+            factor = limit / tf.maximum(tf.norm(gradient), limit)
+            gradient, parts = gradient * factor, parts * factor
+        now = dataclasses.replace(now, parts=self._parts.unpack(parts, gradient))
         weights, gradients = store.weights.unpack(state.weights), store.weights.unpack(gradient)
         weights, slots = self._optimizer.update(weights, gradients, store.optimizer.unpack(state.optimizer), now)
         return state._replace(

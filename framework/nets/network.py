@@ -28,10 +28,15 @@ class Forward(NamedTuple):
 
 
 class Network:
-    """`weights` are what training changes by gradient; `statistics` are the model's other arrays, frozen ones too."""
+    """`weights` are what training changes by gradient; `statistics` are the model's other arrays, frozen ones too.
 
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
+    With an `image_shape`, it takes images of any size that its layers allow, and its features are those of that shape.
+    """
+
+    def __init__(self, model: keras.Model, image_shape: Sequence[int] | None = None) -> None:
+        self.model, self._image_shape = model, image_shape
+        if image_shape:
+            take_any_size(model)
         self._weights, self._statistics = model.trainable_weights, model.non_trainable_weights
         stored = {id(variable) for variable in model.weights}
         # The state of dropout and its kin is derived from the step, and never averaged or saved.
@@ -119,14 +124,14 @@ class Network:
         """The shape, for one image, of the output of the layer with this name. It may lie within a nested model."""
         layer = find_feature(self.model, name).layer
         with contextlib.suppress(AttributeError, ValueError):  # Only a layer of a graph knows its output.
-            if None not in (shape := tuple(layer.output.shape[1:])):
+            if None not in (shape := tuple(layer.output.shape[1:])) and not self._image_shape:
                 return shape
         pixels = (
             self.model.inputs[0].shape
             if hasattr(self.model, "inputs")
             else self.model.get_build_config()["input_shape"]
         )
-        return tuple(self._traced(pixels[1:], [name]).structured_outputs.features[name].shape[1:])
+        return tuple(self._traced(self._image_shape or pixels[1:], [name]).structured_outputs.features[name].shape[1:])
 
     def _traced(self, image_shape: Sequence[int | None], features: Sequence[str] = ()) -> Any:
         def forward(images: tf.Tensor) -> Forward:
@@ -139,6 +144,13 @@ class Network:
     def count_macs(self, image_shape: Sequence[int]) -> int:
         """Multiply-accumulates for one image, in convolutions and matrix products. An InputError if some are hidden."""
         return count_macs(self._traced(image_shape).graph)
+
+
+def take_any_size(model: keras.Layer) -> None:
+    """Turns off Keras' check of the inputs against those that a model was built for. Its config stays as it is."""
+    for each in (model, *all_layers(model)):
+        if isinstance(each, keras.Model):
+            each.input_spec = None
 
 
 def after_assigning(model: keras.Model) -> None:

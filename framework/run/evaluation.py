@@ -8,10 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.files import Arrays
-from ..contracts import Evaluator, Split, Teacher
-from ..engine.evaluators import Classifier, Evaluators
+from ..contracts import Evaluator, Probe, Split, Teacher
+from ..engine.evaluators import Classifier, Evaluators, with_values
 from ..engine.inference import Inference
+from ..engine.probe import Landscape
+from ..hardware.cluster import on_chief
 from ..nets.network import Network
+from ..nets.resizing import resizer
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Evaluation:
     evaluators: Mapping[str, Evaluator]
     # If an evaluator asks for it.
     teacher: Teacher | None
+    # Reads the images at the teacher's size.
+    teacher_inference: Inference
+    landscape: Landscape
 
     def score(
         self,
@@ -33,11 +39,10 @@ class Evaluation:
     ) -> dict[str, Any]:
         inference, test = self.inference, self.inference.dataset.test
         student = inference.classifier(self.student, ema or arrays)
-        classifiers = {"student": student}
-        if self.teacher and self._teacher_sees_images:
-            classifiers["teacher"] = inference.teacher_classifier(self.teacher, teacher)
         due = {name: each for name, each in self.evaluators.items() if not (is_interim and each.skips_interim)}
-        result = inference.evaluate(student, test, evaluators=Evaluators(due, classifiers) if due else None)
+        result = inference.evaluate(student, test, evaluators=self._measuring(due, student, teacher) if due else None)
+        if due:
+            result = on_chief(lambda: _probed(due, self.landscape.at(ema or arrays), result))
 
         extras = {name: inference.evaluate(other, test) for name, other in others.items()}
         if self.validation:
@@ -48,14 +53,30 @@ class Evaluation:
 
     def try_evaluators(self) -> None:
         """On blank images, so that a broken one shows before an epoch has been trained."""
-        dataset = self.inference.dataset
+        dataset, rows = self.inference.dataset, np.zeros(2, np.int64)
         blank = np.zeros((2, dataset.classes), np.float32)
-        names = ["student", "teacher"] if self._teacher_sees_images else ["student"]
+        names = ["student", "teacher"] if self.teacher and self.teacher.sees_images else ["student"]
         trial = Evaluators(self.evaluators, dict.fromkeys(names, lambda *_: blank))
         with np.errstate(all="ignore"):
-            sums = trial.measure(tf.zeros([2, *dataset.image_shape]), blank, np.zeros(2, np.int64), 0)
-            trial.finish([sums], 2, dict.fromkeys(("loss", "accuracy", "top5_accuracy", "examples")))
+            sums = trial.measure(rows, tf.zeros([2, *dataset.image_shape]), blank, rows, 0)
+            result = trial.finish([sums], 2, dict.fromkeys(("loss", "accuracy", "top5_accuracy", "examples")))
+            _probed(self.evaluators, self.landscape.at(self.student.arrays(), is_trial=True), result)
 
-    @property
-    def _teacher_sees_images(self) -> bool:
-        return self.teacher is not None and type(self.teacher).read is Teacher.read
+    def _measuring(self, due: Mapping[str, Evaluator], student: Classifier, arrays: Arrays | None) -> Evaluators:
+        if not self.teacher or not self.teacher.sees_images:
+            return Evaluators(due, {"student": student})
+        own, theirs = self.inference.dataset, self.teacher_inference
+        teacher, resize = (
+            theirs.teacher_classifier(self.teacher, arrays),
+            resizer(own.image_shape, theirs.dataset.image_shape),
+        )
+        classifiers = {"student": student, "teacher": lambda images, device: teacher(resize(images), device)}
+        if theirs is self.inference:
+            return Evaluators(due, classifiers)
+        return Evaluators(due, classifiers, lambda rows, device: teacher(theirs.images(own.test, rows), device))
+
+
+def _probed(evaluators: Mapping[str, Evaluator], probe: Probe, result: dict[str, Any]) -> dict[str, Any]:
+    for name, evaluator in evaluators.items():
+        result = with_values(result, name, evaluator.probe(probe))
+    return result

@@ -18,19 +18,24 @@ from ..config.reads import Reads
 from ..config.registry import Plugin, find
 from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user
 from ..config.settings import INHERITED, Settings
-from ..contracts import Augmentation, Dataset, Loss, Mix, Optimizer, Plan, Schedule, Split, Teacher, Tracker
+from ..contracts import Augmentation, Dataset, Loss, Optimizer, Plan, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
+from ..data.labels import Relabelled
 from ..data.leaks import refuse_seen, without_copies
+from ..data.order import Order
 from ..data.subsets import HeldOut, Rows, choose_rows, lacks_test_split, with_test_split
+from ..data.views import Sizes, Views
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
 from ..engine.objective import Objective
+from ..engine.parts import terms_of_parts
+from ..engine.probe import Landscape
 from ..engine.step import Step
 from ..hardware.cluster import join_cluster
 from ..hardware.devices import configure_kernels
 from ..nets.building import building, own_seed
 from ..nets.features import freeze, layers_by_path
-from ..nets.network import Network
+from ..nets.network import Network, take_any_size
 from ..nets.precision import pinned_layers
 from ..storage.fitting import Start
 from ..storage.identity.code import plugin_digest, whole_code
@@ -41,6 +46,10 @@ from .evaluation import Evaluation
 from .vetting import put_best_first, vet_pixels
 
 MAX_BATCH_VALUES = 2**33
+# These plugins get the dataset at one of the `Sizes`.
+SIZE_OF_KIND = {"augmentation": "cut", "mix": "cut", "teacher": "teacher"}
+# A second derivative takes several times the memory of a training step.
+MAX_PROBED_AT_ONCE = 32
 
 
 class Experiment:
@@ -92,6 +101,11 @@ class Experiment:
             raise InputError(
                 "the student has nothing to train: every layer is frozen. Unfreeze some, or change freeze."
             )
+        if self.settings.patience and not self.validation_split:
+            raise InputError(
+                "patience needs validation rows, since rows that are reported must not choose. Give the dataset both a "
+                "validation and a test split, or set a holdout beside its test split."
+            )
         self.evaluation.try_evaluators()
 
     def refuse_objections(self, is_trained: bool = True) -> None:
@@ -104,8 +118,8 @@ class Experiment:
         for start in starts:
             if is_trained:
                 refuse_unfinished(start.stored)
-            if not start.stored.origin.is_ours and (fitted := start.with_own_head):
-                vet_pixels(self.inference, self.rows.train, Network(fitted), start.title)
+            if not start.stored.origin.is_ours and len(self.labelled_rows) and (fitted := start.with_own_head):
+                vet_pixels(self.inference, self.labelled_rows, Network(fitted), start.title)
         for title, seen in self._seen_by_others(is_trained).items():
             refuse_seen(title, seen, self.dataset, self.validation_split, self.rows)
 
@@ -138,9 +152,20 @@ class Experiment:
     @cached_property
     def dataset(self) -> Dataset:
         stored, reported = self.stored_dataset, self.begun and self.begun.identity.fingerprints["test_data"]
+        if (seed := self.settings.seed_of_labels) is not None:
+            changes = self.settings.labels_per_class, self.settings.label_noise, seed
+            stored = dataclasses.replace(stored, train=Relabelled(stored, self.rows.train, *changes))
         if stored.validation and reported == stored.validation.fingerprint != stored.test.fingerprint:
             return dataclasses.replace(stored, test=stored.validation, validation=None)  # As the run began.
         return with_test_split(stored, self.rows.held_out) if lacks_test_split(stored) else stored
+
+    @cached_property
+    def labelled_rows(self) -> np.ndarray:
+        return self.dataset.train.labelled(self.rows.train)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.dataset, self.settings.train_size, self.settings.teacher_size)
 
     @cached_property
     def validation_split(self) -> Split | None:
@@ -160,7 +185,7 @@ class Experiment:
             raise InputError(
                 f"batch_size {settings.batch_size} is more than the {examples} training examples. Lower it."
             )
-        values = settings.batch_size * settings.views * math.prod(self.dataset.image_shape)
+        values = settings.batch_size * settings.views * math.prod(self.sizes.cut.image_shape)
         if values > MAX_BATCH_VALUES:
             raise InputError(
                 f"a batch would hold {values:,} pixel values, above the limit of {MAX_BATCH_VALUES:,}. "
@@ -224,7 +249,12 @@ class Experiment:
             raise InputError(f"the model could not be saved after training. Give it a get_config(). {error}") from None
         if self.settings.precision != "float32" and (pinned := [layer.name for layer in pinned_layers(model)]):
             log.info("These layers have their own dtype, and stay in float32: %s.", ", ".join(pinned))
-        return Network(model)
+        if self.sizes.student is self.dataset:
+            return Network(model)
+        network = Network(model, self.sizes.student.image_shape)
+        with within(f"train_size={self.settings.train_size}, which needs a model that pools over any size"):
+            check_fits(model, self.sizes.student, f"the model {self.settings.model['name']}")
+        return network
 
     @cached_property
     def teacher(self) -> Teacher | None:
@@ -242,7 +272,11 @@ class Experiment:
             is_runs_own = self.begun and recorded.get("teacher", teacher.fingerprint) == teacher.fingerprint
             as_given = " ".join(map(str, range(teacher.count)))
             kept = recorded.get("teacher_order", as_given) if is_runs_own else None
-            self._teacher_order = put_best_first(self.inference, self.rows.train, teacher, kept)
+            self._teacher_order = put_best_first(self.teacher_inference, self.labelled_rows, teacher, kept)
+            if self.settings.teacher_size and (teacher.follows or not teacher.sees_images):
+                raise InputError(
+                    "teacher_size is for a teacher with networks of its own. Set teacher.name=online, or 0."
+                )
         return teacher
 
     @property
@@ -257,10 +291,14 @@ class Experiment:
 
     @cached_property
     def objective(self) -> Objective:
-        parts = self.student, self.loss, self.training_teacher, self.plan, self.micro_batch_size, self.dataset
+        parts = self.student, self.loss, self.training_teacher, self.plan, self.micro_batch_size, self.sizes.student
+        for module in self.loss.modules.values() if self.settings.train_size else ():
+            take_any_size(module)
         seed = own_seed(self.settings.seed, "the loss's first call")
         with within(f"the loss {self.settings.loss['name']}"), building(self.settings.seed, seed):
-            return Objective(*parts)
+            if not len(self.labelled_rows) and self.loss.labels_only:
+                raise InputError("it needs labels, and no training example has one. Choose a loss with a teacher.")
+            return Objective(*parts, has_unlabelled=len(self.labelled_rows) < len(self.rows.train))
 
     @property
     def weight_names(self) -> list[str]:
@@ -269,22 +307,46 @@ class Experiment:
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        return self._build("optimizer", self.settings.optimizer)
+        optimizer, terms = self._build("optimizer", self.settings.optimizer), self.objective.metric_names
+        with within(f"the optimizer {self.settings.optimizer['name']}, with the loss {self.settings.loss['name']}"):
+            terms_of_parts(optimizer.parts, terms)
+            if optimizer.evaluated and self.settings.ema_decay:
+                raise InputError("it says which weights are evaluated, and so does ema_decay. Set ema_decay=0.")
+        return optimizer
 
     @cached_property
     def schedule(self) -> Schedule:
         return self._build("schedule", self.settings.schedule)
 
     @cached_property
-    def views(self) -> tuple[Augmentation, Mix | None]:
+    def order(self) -> Order:
+        settings, sampler = self.settings, self._build("sampler", self.settings.sampler)
+        if settings.sampler and not settings.shuffle:
+            raise InputError("a sampler sets the order, so shuffle=false cannot. Leave out either one.")
+        rows = self.dataset.train, self.rows.train, self.plan
+        order = Order(*rows, sampler and self.reads.watching()(sampler), settings.shuffle, self.loss.labels_only)
+        with within(f"the sampler {settings.sampler and settings.sampler['name']}"):
+            order(0)
+        return order
+
+    @cached_property
+    def views(self) -> Views:
         """They are traced on other threads, so they bring their own watch."""
         augmentation, mix = (self._build(kind, self.config[kind]) for kind in ("augmentation", "mix"))
-        watched = self.reads.watching()
-        return dataclasses.replace(augmentation, apply=watched(augmentation.apply)), mix and watched(mix)
+        watch, teacher = self.reads.watching(), self.training_teacher
+        if augmentation.for_teacher and teacher and not teacher.sees_images:
+            raise InputError(
+                "the augmentation makes views for a teacher that has stored logits. Set teacher.name=online."
+            )
+
+        def watched(own: Augmentation) -> Augmentation:
+            return Augmentation(watch(own.apply), own.decodes, own.for_teacher and watched(own.for_teacher))
+
+        return Views(self.sizes, watched(augmentation), mix and watch(mix), has_teacher=bool(teacher))
 
     @cached_property
     def batches(self) -> Batches:
-        data = self.dataset, self.rows.train, self.settings.shuffle, *self.views, self.training_teacher
+        data = self.sizes.cut, self.order, self.views, self.training_teacher
         return Batches(*data, self.plan, self.micro_batch_size, self.cluster, self.objective.seed_count)
 
     def make_step(self) -> Step:
@@ -302,6 +364,12 @@ class Experiment:
         return Inference(self.dataset, self.settings.eval_batch_size, self.cluster, self.xla)
 
     @cached_property
+    def teacher_inference(self) -> Inference:
+        if self.sizes.teacher is self.dataset:
+            return self.inference
+        return Inference(self.sizes.teacher, self.settings.eval_batch_size, self.cluster, self.xla)
+
+    @cached_property
     def evaluation(self) -> Evaluation:
         evaluators = self._build_each("evaluator", self.settings.evaluators)
         teacher = self.teacher if any("teacher" in find("evaluator", name).needs for name in evaluators) else None
@@ -310,7 +378,9 @@ class Experiment:
                 "the teacher follows the student only while a loss uses it, so an evaluator has nothing to compare "
                 "with. Turn that evaluator off for this loss."
             )
-        return Evaluation(self.inference, self.student, self.validation_split, evaluators, teacher)
+        landscape = Landscape(self.inference, self.student, min(self.settings.eval_batch_size, MAX_PROBED_AT_ONCE))
+        parts = self.validation_split, evaluators, teacher, self.teacher_inference, landscape
+        return Evaluation(self.inference, self.student, *parts)
 
     def evaluate(
         self,
@@ -345,7 +415,7 @@ class Experiment:
 
     @cached_property
     def identity(self) -> Identity:
-        _ = self.objective, self.optimizer, self.schedule, self.views  # Building them shows what they read.
+        _ = self.objective, self.optimizer, self.schedule, self.order, self.views  # Building them shows what they read.
         teacher, validation = self.training_teacher, self.validation_split
         stored = [self.initial] if self.initial else []
         with contextlib.suppress(InputError):  # A bank has no networks.
@@ -406,8 +476,12 @@ class Experiment:
                 with building(own_seed(self.settings.seed, place)) if is_second else contextlib.nullcontext():
                     options[name] = self._build(inner.kind, options[name], place)
             elif option.mark(NestedExperiment):
-                options[name] = self._like(options[name] | {own: self.config[own] for own in INHERITED})
+                # With labels by its own seed, a teacher would pass on labels that the student must not have.
+                inherited = {own: self.config[own] for own in INHERITED} | {"label_seed": self.settings.seed_of_labels}
+                options[name] = self._like(options[name] | inherited)
         provided = {need: getattr(self, need) for need in plugin.needs}
+        if "dataset" in provided and kind in SIZE_OF_KIND:
+            provided["dataset"] = getattr(self.sizes, SIZE_OF_KIND[kind])
         # A dataset's fingerprint covers all that it reads, and a teacher's its files.
         counts = kind != "dataset" and plugin in plugins_in(self.counted_config)
         with self.reads.watching(files=not plugin.has_fingerprint) if counts else contextlib.nullcontext():

@@ -14,6 +14,7 @@ from ..base.errors import DivergedError, InputError, Stopped
 from ..base.files import digest, write_json
 from ..data.batches import Share
 from ..data.leaks import describe_splits
+from ..engine.loss_checks import LABELLED_SHARE
 from ..hardware.cluster import on_chief
 from ..nets.network import Network
 from ..storage.checkpoints import Checkpoint, Progress, module_arrays
@@ -39,10 +40,17 @@ class Loop:
         self._saved_step = checkpoint.progress.step if checkpoint else None
         self._reporter: Reporter | None = None
         self._tracking: Tracking | None = None
-        self._input_wait, self._evaluated = InputWait(), EvaluatedArrays(experiment)
+        self._input_wait, self._evaluated = InputWait(), EvaluatedArrays(experiment, self._step.store)
         self._votes: tf.Tensor | None = None
         self._timed_from = self._voted_to_save_at = time.monotonic()
         self._last_line = (self.progress.step, self.progress.train_seconds)
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.step == self._plan.total_steps or self._is_out_of_patience(self.progress.stale_epochs)
+
+    def _is_out_of_patience(self, stale_epochs: int) -> bool:
+        return 0 < self._settings.patience <= stale_epochs
 
     def run(self, last_step: int) -> None:
         """Ends with a checkpoint at `last_step`, or raises Stopped with one at the step that it reached."""
@@ -51,7 +59,8 @@ class Loop:
             self._save()
             self._cluster.stop_if_asked()
             self._evaluate_if_due()  # A stop may have come between an epoch's last step and its evaluation.
-            self._train(last_step)
+            if not self.is_done:
+                self._train(last_step)
             self._save()
         except Stopped:
             if self._saved_step != self.progress.step:
@@ -108,6 +117,8 @@ class Loop:
                 self._evaluate_if_due()
                 if save or (settings.checkpoint_every_steps and progress.step % settings.checkpoint_every_steps == 0):
                     self._save()
+                if self.is_done:
+                    break
 
     def _take_step(self, shares: list[Share]) -> tuple[bool, bool]:
         """Returns whether the workers agree to stop, and to save."""
@@ -146,6 +157,10 @@ class Loop:
         sums = self._step.store.take_tally()
         updates, skipped = sums.pop("updates"), sums.pop("skipped")
         line: Line = {name: total / updates for name, total in sums.items()}
+        if line.get(LABELLED_SHARE):
+            line["accuracy"] /= line[LABELLED_SHARE]
+        elif LABELLED_SHARE in line:
+            del line["accuracy"]
         if not line.get("regularisation"):
             line.pop("regularisation", None)
         if self._settings.precision == "float16":
@@ -180,12 +195,18 @@ class Loop:
             }
             arrays = groups["model"], groups.get("ema"), groups.get("teacher")
             result = self._experiment.evaluate(*arrays, others, is_interim=progress.step < self._plan.total_steps)
+            has_improved = result.get("validation_accuracy", 1) > (progress.best or {}).get("validation_accuracy", -1)
+            stale_epochs = 0 if has_improved else progress.stale_epochs + 1
+            if self._is_out_of_patience(stale_epochs) and progress.step < self._plan.total_steps:
+                log.info("The validation accuracy has not risen for %d epoch(s), so the run ends.", stale_epochs)
+                result = self._experiment.evaluate(*arrays, others)
         finally:
             self._timed_from = time.monotonic()
-        if not all(map(math.isfinite, result.values())):
+        numbers = {key: value for key, value in result.items() if not isinstance(value, list)}
+        if not all(map(math.isfinite, numbers.values())):
             self._diverge(progress.step, "evaluation loss")
-        self._report("eval", result)
-        progress.latest = result | {"step": progress.step}
+        self._report("eval", numbers)
+        progress.latest, progress.stale_epochs = result | {"step": progress.step}, stale_epochs
         if result.get("validation_accuracy", math.inf) >= (progress.best or {}).get("validation_accuracy", 0):
             progress.best = progress.latest
         self._save(again=True)

@@ -14,6 +14,7 @@ from ..base.console import log, progress
 from ..base.errors import InputError
 from ..base.files import PARTIAL_PREFIX, Arrays, atomic
 from ..config.resolve import Config, plugins_in, resolve_config
+from ..config.settings import OF_THE_ROWS
 from ..contracts import Pruner
 from ..data.subsets import Subset, per_class, spread
 from ..nets.groups import Groups
@@ -33,7 +34,7 @@ from .training import train
 WARM_UP = f"{PARTIAL_PREFIX}warmup"
 # The keys that a search reads. The others belong to the fine-tuning, and may change without making it another search.
 SEARCH_KEYS = (
-    *("pruner", "init_from", "model", "dataset", "train_examples", "holdout", "seed", "xla", "deterministic"),
+    *("pruner", "init_from", "model", "dataset", *OF_THE_ROWS, "seed", "xla", "deterministic"),
     *("plugins", "eval_batch_size", "keep_checkpoints", "time_limit_seconds"),
 )
 
@@ -96,6 +97,8 @@ class Pruning(Job):
     def __init__(self, experiment: SearchExperiment) -> None:
         self._experiment, pruner = experiment, experiment.pruner
         experiment.refuse_objections()
+        if not len(experiment.labelled_rows):
+            raise InputError("a search judges its cuts on labelled training examples, and there are none. Label some.")
         self._groups = groups = Groups(experiment.student.model, experiment.dataset.image_shape)
         if uncut := groups.uncut_layers:
             log.warning("These layers cannot be cut through, and keep their channels: %s.", ", ".join(uncut))
@@ -168,7 +171,7 @@ def _warmed_up(experiment: Experiment, pruner: Pruner, judging: np.ndarray, fold
     dataset = dataclasses.replace(
         dataset, train=Subset(dataset.train, rows), test=Subset(dataset.train, judging), validation=None
     )
-    keys = {"epochs": 1, "batch_size": min(pruner.batch_size, len(rows)), "train_examples": 0, "holdout": 0}
+    keys = {"epochs": 1, "batch_size": min(pruner.batch_size, len(rows))} | dict.fromkeys(OF_THE_ROWS, 0)
     config = experiment.config | keys | {"pruner": None} | dict(pruner.warmup)
     train(_WarmUp(config, dataset, accept_code_change=True), folder.path / WARM_UP)  # The search has judged that.
     warmed = Network(load_network(folder.path / WARM_UP)).arrays()

@@ -39,7 +39,11 @@ def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, c
     """
     if count > len(paths):
         raise InputError(f"{count} teachers were asked for, but there are only {len(paths)} networks. Ask for fewer.")
-    inference, (train, held_out) = experiment.inference, experiment.rows
+    inference, train, held_out = experiment.inference, experiment.labelled_rows, experiment.rows.held_out
+    if not len(train):
+        if count < len(paths):
+            raise InputError("teachers are picked by their loss, and no training example has a label. Take all.")
+        return list(paths)
     rows = np.sort(spread(held_out if len(held_out) and experiment.validation_split else train, JUDGING_EXAMPLES))
     losses, at_chance = {}, set()
     for path in paths:
@@ -61,7 +65,7 @@ def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, c
 
 def is_at_chance(experiment: Experiment, classifier: Classifier) -> bool:
     """As the check before training would find."""
-    return Sample.of_classifiers(experiment.inference, experiment.rows.train, [classifier]).guesses[0].is_near_chance
+    return Sample.of_classifiers(experiment.inference, experiment.labelled_rows, [classifier]).guesses[0].is_near_chance
 
 
 def spaced_by_loss(losses: Sequence[float], count: int, to_the_worst: bool = True) -> list[int]:
@@ -95,7 +99,7 @@ def make_bank(
     )
     if scan != "off":
         vetting = Vetting(titles, sees_images=True, objections=list(filter(None, objections)))
-        sample = Sample.of_classifiers(experiment.inference, experiment.rows.train, classifiers)
+        sample = Sample.of_classifiers(experiment.inference, experiment.labelled_rows, classifiers)
         sample.vet_teachers(vetting, '--noscan, or scan="off" in Python')
     split = experiment.dataset.train
     shape = (len(split), experiment.dataset.classes, len(paths))

@@ -71,12 +71,15 @@ class Training(Job):
         }
         checkpoint = run.start({run.folder.architecture_of(name): model.to_json() for name, model in models.items()})
         log.info("%s: %s", run.folder.path, ", ".join(f"{key} {value}" for key, value in _describe(experiment).items()))
+        if unlabelled := len(experiment.rows.train) - len(experiment.labelled_rows):
+            use = "The loss has no use for them, so the labelled ones fill its epochs." * experiment.loss.labels_only
+            log.info("%d of the %d training examples are unlabelled. %s", unlabelled, len(experiment.rows.train), use)
         if checkpoint:
             log.info("Resuming from step %d.", checkpoint.progress.step)
         loop, ending, outcome = Loop(experiment, run, checkpoint), "finish", cast(Any, None)
         try:
             loop.run(total if stop_at_step is None else min(stop_at_step, total))
-            if loop.progress.step < total:
+            if not loop.is_done:
                 log.info("Stopped at step %d of %d, as asked.", loop.progress.step, total)
                 return {"steps": loop.progress.step}
             scores = {"teacher_accuracy": accuracies} if accuracies else {}
@@ -92,7 +95,7 @@ class Training(Job):
         experiment, teacher = self._experiment, self._experiment.teacher
         if not teacher or not teacher.vetting or teacher.vetting.trusted != is_prepared:
             return []
-        sample = Sample.of_teacher(experiment.inference, experiment.rows.train, teacher)
+        sample = Sample.of_teacher(experiment.teacher_inference, experiment.labelled_rows, teacher)
         return sample.vet_teachers(teacher.vetting, "teacher.scan=false", is_begun=bool(experiment.begun))
 
 

@@ -26,11 +26,12 @@ Logits = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Sample:
-    """The networks' logits on a fixed sample of these `rows`."""
+    """The networks' logits on a fixed sample of these labelled `rows`."""
 
     def __init__(self, inference: Inference, rows: np.ndarray, logits_of: Logits) -> None:
         self._inference, self._logits_of, self._rows = inference, logits_of, np.sort(spread(rows, EXAMPLES))
-        self._logits = _on_rows(inference, logits_of, self._rows, "scoring")
+        none = np.zeros((0, inference.dataset.classes, 0))
+        self._logits = _on_rows(inference, logits_of, self._rows, "scoring") if len(rows) else none
         self._labels = inference.dataset.train.labels[self._rows]
         self.guesses = [Guesses(top, self._labels, inference.dataset.classes) for top in self._logits.argmax(1).T]
 
@@ -60,7 +61,9 @@ class Sample:
         remedy = f"If the teacher is meant to be so, turn this check off with {switch}."
         for objection in () if is_begun else vetting.objections:
             raise InputError(f"{objection} {remedy}")
-        for number, (title, own) in enumerate(zip(vetting.titles, self.guesses, strict=True)):
+        if not self.guesses:
+            log.info("No training example has a label, so the teachers cannot be scored.")
+        for number, (title, own) in enumerate(zip(vetting.titles, self.guesses, strict=False)):
             log.info("On %d training images, %s scores %.1f%%.", len(self._rows), title, 100 * own.accuracy)
             cause = None if vetting.trusted else _wrong_order(own, self._inference.dataset)
             if not is_begun:
@@ -115,15 +118,13 @@ def vet_pixels(inference: Inference, rows: np.ndarray, network: Network, title: 
 def put_best_first(inference: Inference, rows: np.ndarray, teacher: Teacher, kept: str | None) -> str:
     """Reorders all that `teacher` gives, by its scores or as a begun run has `kept`.
 
-    Returns that order, or "" for a run that has not scored its teachers and that takes them as they are given.
+    Returns that order, or "" where they stay as given, so that scoring them makes no other run unless it moves one.
     """
     given = order = list(range(teacher.count))
-    if teacher.count > 1 and teacher.vetting and not teacher.vetting.trusted:
+    if teacher.count > 1 and len(rows) and teacher.vetting and not teacher.vetting.trusted:
         order = list(map(int, kept.split())) if kept else Sample.of_teacher(inference, rows, teacher).best_first()
-    elif kept != " ".join(map(str, given)):
-        return ""
     if order == given:
-        return "" if kept == "" or teacher.count == 1 else " ".join(map(str, order))
+        return kept if teacher.count > 1 and kept == " ".join(map(str, given)) else ""
     predict, models, shapes, vetting = teacher.predict, teacher.keras_models, teacher.feature_shapes, teacher.vetting
 
     def ordered(items: Sequence[Any]) -> list[Any]:

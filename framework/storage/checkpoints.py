@@ -29,6 +29,8 @@ class Progress:
     # Evaluations, each with its step.
     latest: dict[str, Any] | None = None
     best: dict[str, Any] | None = None
+    # Since the validation accuracy last rose.
+    stale_epochs: int = 0
 
 
 @dataclass

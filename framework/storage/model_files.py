@@ -1,11 +1,11 @@
 """Trained networks on disk: run folders, checkpoints, `.keras` files, and whatever a reader plugin knows."""
 
 import contextlib
-import io
 import json
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ from .provenance import read_copies
 from .run_folder import RunFolder
 
 MAX_CONFIG_BYTES = 1 << 27
+METADATA = "metadata.json"
 
 Which = Literal["final", "last", "best", "ema"]
 
@@ -45,13 +46,25 @@ class Origin:
     @property
     def is_ours(self) -> bool:
         """Whether a run has trained it, and so on pixels from 0 to 255."""
-        return bool(self.run or self.carried(RunFolder.trained_on_file))
+        return bool(self.run or "trained_on" in self.notes)
 
-    def carried(self, file: Path) -> bytes:
-        """A run's model and an export have these of its run's files as members, which Keras ignores."""
-        with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
-            return archive.open(file.name).read(MAX_CONFIG_BYTES)
-        return b""
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """Its `reading`, and in hexadecimal the checksums that it is `trained_on`, as far as those are known."""
+        if (run := self.run) and run.config_file.is_file():
+            seen = {"trained_on": run.recorded_checksums().tobytes().hex()} if run.trained_on_file.is_file() else {}
+            return {"reading": run.reading()} | seen
+        with contextlib.suppress(OSError, KeyError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as file:
+            return json.loads(file.open(METADATA).read(8 * MAX_CONFIG_BYTES))["stillhouse"]
+        return {}
+
+
+def add_notes(path: Path, notes: Mapping[str, Any]) -> None:
+    """To a .keras file's metadata. With a further member, Keras would unpack the whole file to the disk to load it."""
+    with zipfile.ZipFile(path, "a") as archive:
+        metadata = json.loads(archive.read(METADATA))
+        archive.filelist.remove(archive.NameToInfo.pop(METADATA))
+        archive.writestr(METADATA, json.dumps(metadata | {"stillhouse": notes}))
 
 
 @fresh_names()
@@ -86,10 +99,7 @@ def load_network(
     model.origin = Origin(
         path, None if scheme else RunFolder(Path(path)) if Path(path).is_dir() else _run_of(Path(path))
     )
-    if (run := model.origin.run) and run.config_file.is_file():
-        model.reading = run.reading()
-    else:  # A reader may have set it.
-        model.reading = json.loads(model.origin.carried(RunFolder.reading_file) or "0") or getattr(model, "reading", {})
+    model.reading = model.origin.notes.get("reading") or getattr(model, "reading", {})  # A reader may have set it.
     return model
 
 
@@ -104,8 +114,8 @@ def refuse_unfinished(model: keras.Model) -> None:
 
 
 def trained_on(model: keras.Model, split: Split) -> np.ndarray:
-    if carried := model.origin.carried(RunFolder.trained_on_file):
-        return np.load(io.BytesIO(carried))
+    if "trained_on" in (notes := model.origin.notes):
+        return np.frombuffer(bytes.fromhex(notes["trained_on"]), "<u8")
     return model.origin.run.trained_on(split) if model.origin.run else np.zeros(0, np.uint64)
 
 
@@ -164,9 +174,7 @@ def save_network(network: Network, arrays: Arrays, path: Path) -> None:
         with atomic(path) as partial:
             network.model.save(partial)
             if path == (run := RunFolder(path.parent)).model_file:  # It may be copied out of its run.
-                with zipfile.ZipFile(partial, "a") as archive:
-                    for file in filter(Path.is_file, (run.reading_file, run.trained_on_file)):
-                        archive.write(file, file.name)
+                add_notes(partial, Origin(path, run).notes)
     finally:
         network.assign(own)
 

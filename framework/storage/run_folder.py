@@ -103,15 +103,18 @@ class RunFolder:
     def trained_on(self, split: "Split") -> np.ndarray:
         """The checksums of the images that the run is known to have learned from, in `split` or anywhere else."""
         if self.trained_on_file.is_file():
-            try:
-                return np.load(self.trained_on_file)
-            except (ValueError, EOFError) as error:
-                raise InputError(f"{self.trained_on_file} is damaged ({error}). Restore it from a copy.") from None
+            return self.recorded_checksums()
         is_its_own = (
             self.config_file.is_file() and self.identity()["fingerprints"]["training_data"] == split.fingerprint
         )
         rows = self.rows(len(split)) if is_its_own else None
         return split.checksums[rows[0]] if rows else np.zeros(0, np.uint64)
+
+    def recorded_checksums(self) -> np.ndarray:
+        try:
+            return np.load(self.trained_on_file)
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{self.trained_on_file} is damaged ({error}). Restore it from a copy.") from None
 
     def class_names(self) -> list[str]:
         names = read_json(self.classes_file)

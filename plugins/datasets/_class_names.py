@@ -1,13 +1,13 @@
-"""Turning labels that are text into class numbers."""
+"""Turning labels that are text into class numbers. The empty text is no label."""
 
 from collections.abc import Callable, Mapping, Sequence
 
-from framework import MAX_CLASSES, InputError, natural_order
+from framework import MAX_CLASSES, UNLABELLED, InputError, natural_order
 
 
 def number_classes(labels: Sequence[str], source: object) -> dict[str, int]:
     """Each class of the training labels with its number, in natural order."""
-    names = set(labels)
+    names = set(labels) - {""}
     if len(names) > MAX_CLASSES:
         raise InputError(f"{source} has {len(names)} classes, above the limit of {MAX_CLASSES}. Check its labels.")
     if len(names) < 2:
@@ -20,7 +20,7 @@ def number_classes(labels: Sequence[str], source: object) -> dict[str, int]:
 
 def class_numbers(labels: Sequence[str], numbers: Mapping[str, int], describe: Callable[[int], str]) -> list[int]:
     try:
-        return [numbers[label] for label in labels]
+        return [numbers[label] if label else UNLABELLED for label in labels]
     except KeyError as error:
         (label,) = error.args
         raise InputError(

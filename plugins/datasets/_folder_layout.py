@@ -71,7 +71,7 @@ class Layout:
             raise InputError(self._why_no_labels(listing, "train"))
         self.found |= with_table
         examples = self._training_table = self._by_table(table, listing)
-        if not self._columns.label and {label.lower() for label in examples.classes} <= set(SPLIT_NAMES):
+        if not self._columns.label and {label.lower() for label in examples.classes if label} <= set(SPLIT_NAMES):
             raise InputError(f"the labels in {table} are names of splits. Add a column of classes, headed 'label'.")
         if examples.all_differ and not self._columns.label:
             raise InputError(
@@ -218,16 +218,18 @@ class Layout:
         split_of = dict(zip(stated.files, stated.splits, strict=False))
         splits = [split_of.get(file, "train") for file in examples.files] if split_of else []
         folder_of = dict(zip(examples.files, examples.classes, strict=True))
-        pairs = {(folder_of[file], label) for file, label in zip(stated.files, stated.classes, strict=True)}
+        pairs = {(folder_of[file], label) for file, label in zip(stated.files, stated.classes, strict=True) if label}
         agrees = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
         if agrees or stated.all_differ:
             return splits
-        if self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing)):
+        is_doubtful = self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing))
+        if is_doubtful:
             self.objections.append(
                 f"{table} groups the images otherwise than the subfolders of {listing.folder} do. Set "
                 f"dataset.train_labels={table} to use it, or dataset.find_label_files=false to use the subfolders."
             )
-        log.info("The classes are the subfolders, and not the column '%s' of %s.", stated.heading, table)
+        say = log.warning if is_doubtful else log.info
+        say("The subfolders are read as the classes, and not the column '%s' of %s.", stated.heading, table)
         return splits
 
     def _why_no_labels(self, listing: Listing, role: str) -> str:

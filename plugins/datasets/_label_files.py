@@ -39,7 +39,7 @@ class UnrelatedError(InputError):
 
 
 class Examples(NamedTuple):
-    """Image files with their class names, and where those came from."""
+    """Image files with their class names, or "" for none, and where those came from."""
 
     source: Path
     files: list[str]
@@ -63,7 +63,7 @@ class Examples(NamedTuple):
     @property
     def all_differ(self) -> bool:
         """As captions and row numbers do, and classes do not."""
-        return len(set(self.classes)) == len(self.classes) > 2
+        return len(set(self.classes) - {""}) == len(self.classes) > 2
 
 
 class Columns(NamedTuple):
@@ -135,7 +135,7 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     width, start = len(headings or first.cells), header.line + 1 if header else first.line
     classes: dict[str, str] = {}
     splits: list[str] = []
-    unlabelled: Row | None = None
+    doubtful: Row | None = None
     with progress(f"reading {table.name}", None, "rows") as advance:
         for row in read_rows(table, delimiter, strict=True):
             advance(1)
@@ -149,19 +149,18 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             if file in classes:
                 raise InputError(f"{place} names {file} a second time. Remove one row: {SEVERAL}.")
             split = [] if split_column is None else [_split_of(row, split_column, headings, place)]
-            if label in MISSING_LABELS:
-                unlabelled = unlabelled or row
-            else:
-                splits += split
-                classes[file] = sys.intern(label.split()[0] if has_boxes else label)
-    if not classes:
+            if label and label in MISSING_LABELS:
+                doubtful, label = doubtful or row, ""
+            splits += split
+            classes[file] = sys.intern(label.partition(" ")[0] if has_boxes else label)
+    if not any(classes.values()):
         raise UnlabelledError(
             f"{table} has no label in column {label_column + 1}. Fill it, or set dataset.label_column."
         )
-    if unlabelled:
+    if doubtful:
         raise InputError(
-            f"{table}, line {unlabelled.line}, has no label, only '{unlabelled.cell(label_column)}'. Give it one, or "
-            "remove the row."
+            f"{table}, line {doubtful.line}, has no label, only '{doubtful.cell(label_column)}'. Give it one, or "
+            "empty the cell if the image is unlabelled."
         )
     chosen = (repr(header.cell(column)) if header else column + 1 for column in (file_column, label_column))
     log.info("%s: files are in column %s, and labels in column %s%s.", table, *chosen, " and on, one-hot" * bool(flags))
@@ -199,7 +198,8 @@ def _json_rows(lines: Iterable[str], table: Path) -> Iterator[tuple[int, list[st
             raise InputError(f"{table}, line {number}, is not a JSON object. Write one on each line.") from None
         if not keys:
             yield 0, (keys := list(record))
-        yield number, [own if isinstance(own := record.get(key), str) else json.dumps(own) for key in keys]
+        cells = (record.get(key) for key in keys)
+        yield number, ["" if own is None else own if isinstance(own, str) else json.dumps(own) for own in cells]
 
 
 def _hot_class(row: Row, flags: dict[int, str], marks: list[str], place: str) -> str:

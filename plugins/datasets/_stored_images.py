@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from framework import Dataset, InputError, Reading, Split, cached, digest, inspect_image, log
+from framework import UNLABELLED, Dataset, InputError, Reading, Split, cached, digest, inspect_image, log
 
 from ._roles import Evaluation
 
@@ -52,7 +52,7 @@ class StoredImages(Split):
 
     def __init__(self, files: Sequence[str], entries: np.ndarray, first_label: int = 0) -> None:
         self._files, self._entries = files, entries
-        self.labels = entries["label"] - first_label
+        self.labels = np.where(entries["label"] == UNLABELLED, UNLABELLED, entries["label"] - first_label)
         self.as_stored = entries["as_stored"]
 
     @property
@@ -93,6 +93,11 @@ class StoredImages(Split):
                 f"with dataset.image_size={max(round(side / aspect), 1)},{max(round(side * aspect), 1)}, or squeeze "
                 "them with dataset.crop=whole. If their centres are enough, set dataset.crop=0.875."
             )
+
+    def joined(self, other: "StoredImages") -> "StoredImages":
+        entries = np.concatenate([self._entries, other._entries])
+        entries["file"][len(self) :] += len(self._files)
+        return StoredImages([*self._files, *other._files], entries)
 
     def keep(self, rows: np.ndarray) -> None:
         self._entries, self.labels = self._entries[rows], self.labels[rows]

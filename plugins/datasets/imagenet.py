@@ -4,7 +4,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from framework import MAX_CLASSES, Dataset, InputError, Location, count_classes, log, read_json, register
+from framework import (
+    MAX_CLASSES,
+    UNLABELLED,
+    Dataset,
+    InputError,
+    Location,
+    count_classes,
+    log,
+    read_json,
+    refuse_signs,
+    register,
+)
 
 from ._options import BitDepth, Choice, Classes, Crop, ImageSize
 from ._record_index import Keys, first_features, index_shards
@@ -46,24 +57,25 @@ def imagenet(
         _choose_key("label_key", label_key, "int64_list", features, training[0]),
     )
     files, entries = _index(training, keys, Checks(skip_bad_images, training=True), info)
-    names = _stated_class_names(folder, keys.label)
+    names, known = _stated_class_names(folder, keys.label), entries["label"][entries["label"] != UNLABELLED]
+    refuse_signs(entries["label"], training[0])
     if first_label is None:
-        first_label = 0 if names or keys.label == "label" else _find_first_label(entries["label"], data_dir)
+        first_label = 0 if names or keys.label == "label" or not len(known) else _find_first_label(known, data_dir)
     train = StoredImages(files, entries, first_label)
-    if not classes and not names and np.ptp(train.labels) == 0:
+    if not classes and not names and len(np.unique(known)) == 1:
         raise InputError(
-            f"every training record in {data_dir} has the '{keys.label}' {entries['label'][0]}, so there is one class. "
+            f"every training record in {data_dir} has the '{keys.label}' {known[0]}, so there is one class. "
             "Set dataset.label_key if the labels are in another feature, or write the shards again."
         )
     classes = classes or len(names) or count_classes(train, first_label)
-    _check_labels(train, first_label, classes)
+    _check_labels(train, entries["label"], first_label, classes)
 
     def load(name: str) -> StoredImages:
         files, entries = _index(shards.named(name), keys, Checks(skip_bad_images, training=False), info)
-        if (entries["label"] == -1).all():
+        if (entries["label"] == UNLABELLED).all():
             raise UnlabelledError(f"every label in {files[0]} and its series is -1, which marks it as withheld.")
         split = StoredImages(files, entries, first_label)
-        _check_labels(split, first_label, classes)
+        _check_labels(split, entries["label"], first_label, classes)
         return split
 
     evaluation = choose_evaluation(data_dir, shards.found, load, test_split, read_validation=read_validation)
@@ -73,11 +85,11 @@ def imagenet(
     return stored_dataset(train, evaluation, names, Viewing(image_size, crop, antialias, bit_depth, drop_copies))
 
 
-def _check_labels(split: StoredImages, first_label: int, classes: int) -> None:
+def _check_labels(split: StoredImages, as_stored: np.ndarray, first_label: int, classes: int) -> None:
     """Quotes the label as stored. The first label and the class count may have been misjudged from a subset."""
-    if not len(wrong := np.flatnonzero((split.labels < 0) | (split.labels >= classes))):
+    if not len(wrong := np.flatnonzero((as_stored != UNLABELLED) & (split.labels < 0) | (split.labels >= classes))):
         return
-    stored, remedy = split.labels[wrong[0]] + first_label, "Correct"
+    stored, remedy = as_stored[wrong[0]], "Correct"
     if stored == 0:
         remedy = "If the labels count from 0, set dataset.first_label=0. Otherwise correct"
     elif stored > 0:

@@ -10,6 +10,7 @@ import numpy as np
 from framework import (
     MAX_CLASSES,
     MISSING_LABELS,
+    UNLABELLED,
     ArraySplit,
     Dataset,
     Incidental,
@@ -22,7 +23,7 @@ from framework import (
 
 from ._class_names import class_numbers, number_classes
 from ._options import Choice, Classes
-from ._roles import SPLIT_NAMES, TRAINING_NAMES, choose_evaluation
+from ._roles import SPLIT_NAMES, TRAINING_NAMES, UnlabelledError, choose_evaluation
 
 IMAGE_WORDS, LABEL_WORDS = ("x", "images", "image", "data"), ("y", "labels", "label", "targets")
 # Splits whose brightest pixels differ by more than this factor were scaled differently.
@@ -44,7 +45,8 @@ def npz(
     """A .npz file with arrays such as x_train, y_train, x_test and y_test, held in memory.
 
     Images are [n, height, width] or [n, height, width, channels], from 0 to 255, unless `axes` and `pixel_range` say
-    otherwise. Labels are numbers from 0, one-hot rows or text. `classes` defaults to what the training labels need.
+    otherwise. Labels are numbers from 0, one-hot rows or text, and -1 or the empty text marks an unlabelled training
+    example. `classes` defaults to what the training labels need.
     """
     if not path.is_file():
         raise InputError(f"dataset.path is {path}, which is not a file. Correct the path.")
@@ -63,15 +65,18 @@ def npz(
 
     def split(name: str, images: np.ndarray, labels: np.ndarray) -> ArraySplit:
         source = f"{path} ({name or 'train'})"
-        return ArraySplit(images, _as_numbers(labels, names, source), source, pixel_range, axes)
+        made = ArraySplit(images, _as_numbers(labels, names, source), source, pixel_range, axes)
+        if name != training and (made.labels == UNLABELLED).all():
+            raise UnlabelledError(f"every label of {source} is -1, which marks it as withheld.")
+        return made
 
     # A bare x and y beside other splits may hold all of them.
     training = next((name for name in TRAINING_NAMES if name in found), "" if found == {""} else "train")
     images, labels = arrays(training)
     names = _stated_classes(labels, path, joined_labels)
     train = split(training, images, labels)
-    if not classes and np.ptp(train.labels) == 0:
-        raise InputError(f"every training label in {path} is {train.labels[0]}, so there is one class. Check them.")
+    if not classes and len(present := np.setdiff1d(train.labels, UNLABELLED)) == 1:
+        raise InputError(f"every training label in {path} is {present[0]}, so there is one class. Check them.")
     if classes and names and classes != len(names):
         raise InputError(f"dataset.classes is {classes}, but the labels in {path} state {len(names)}. Leave it out.")
     evaluation = choose_evaluation(
@@ -122,8 +127,10 @@ def _texts(labels: np.ndarray) -> list[str] | None:
 def _stated_classes(labels: np.ndarray, path: Path, joined_labels: bool) -> dict[str, int]:
     """Text and one-hot rows state the classes. Plain numbers do not."""
     if (texts := _texts(labels)) is not None:
-        if (row := next((row for row, text in enumerate(texts) if text.strip() in MISSING_LABELS), None)) is not None:
-            raise InputError(f"{path}, example {row}, has no label, only '{texts[row]}'. Give it one, or remove it.")
+        if (
+            row := next((row for row, text in enumerate(texts) if text and text.strip() in MISSING_LABELS), None)
+        ) is not None:
+            raise InputError(f"{path}, example {row}, has no label, only '{texts[row]}'. Give it one, or make it ''.")
         numbers = number_classes(texts, path)
         check_label_texts(numbers, path, joined_labels)
         return numbers
@@ -165,7 +172,7 @@ def _check_scales(train: ArraySplit, others: list[ArraySplit], stated: bool) -> 
 
 def _check_first_label(train: ArraySplit, others: list[ArraySplit]) -> tuple[str, ...]:
     """Labels from 1 in every split only add a class that is never right. In some splits alone, they shift all."""
-    if train.labels.min() != 1:
+    if np.setdiff1d(train.labels, UNLABELLED)[:1].tolist() != [1]:
         return ()
     for split in others:
         if split.labels.min() == 0 and split.labels.max() == train.labels.max() - 1:
@@ -174,6 +181,6 @@ def _check_first_label(train: ArraySplit, others: list[ArraySplit]) -> tuple[str
                 f"{split.labels.max()}. Count both from 0, or set dataset.classes if they are right."
             )
     return (
-        f"the labels of {train.source} begin at 1, so class 0 has no image. Subtract 1 from all labels, or set "
+        f"the labels of {train.source} begin at 1, so class 0 has no image. Subtract 1 from all labels but -1, or set "
         f"dataset.classes={train.labels.max() + 1} if that class is meant to be empty.",
     )

@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from framework import (
+    UNLABELLED,
     Count,
     Dataset,
     Fraction,
@@ -52,10 +53,12 @@ def crd(
 
     Z is N times the mean of exp(v . m / T) in the first step. The negatives are of other classes, and are drawn with
     replacement. An example's rows move toward its embeddings by 1 - momentum. Several teachers' features are joined.
+    An unlabelled example is a class of its own.
     """
     theirs, count, noise = teacher_feature or feature, len(rows.train), negatives / len(rows.train)
     # In int64, since a GPU leaves arithmetic on int32 to the host.
     labels = dataset.train.labels.astype(np.int64)
+    labels = np.where(labels == UNLABELLED, dataset.classes + np.arange(len(labels)), labels)
     by_class = rows.train[np.argsort(labels[rows.train], kind="stable")].astype(np.int64)
     class_sizes = np.bincount(labels[rows.train], minlength=dataset.classes).astype(np.int64)
     if class_sizes.max() == count:

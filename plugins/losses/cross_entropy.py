@@ -7,4 +7,4 @@ def cross_entropy(*, label_smoothing: Fraction = 0.0) -> Loss:
 
     Label smoothing (Szegedy et al., arXiv:1512.00567) trains on (1 - s) * y + s / classes.
     """
-    return Loss(lambda batch: {"loss": label_loss(batch, label_smoothing)})
+    return Loss(lambda batch: {"loss": label_loss(batch, label_smoothing)}, labels_only=True)

@@ -13,6 +13,7 @@ from framework import (
     register,
 )
 
+from ._logits import softened
 from ._relations import Grouping, GroupSize
 
 
@@ -26,6 +27,7 @@ def dist(
     inter_weight: NonNegative = 2.0,
     intra_weight: NonNegative = 2.0,
     group_size: GroupSize = 64,
+    standardise: bool = False,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Makes the student's probabilities correlate with the teacher's, by example and, in a group, by class.
@@ -34,6 +36,8 @@ def dist(
     of an example's p over the classes, and intra is the same of a class's p over the examples:
 
         loss = ce_weight * CE + T^2 * (inter_weight * inter + intra_weight * intra)
+
+    `standardise` is as in `kd`.
     """
     grouping = Grouping(plan, group_size)
 
@@ -43,7 +47,8 @@ def dist(
         return 1 - tf.reduce_sum(a * b, axis) / (a_length * b_length + 1e-8)
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
-        own, other = (tf.nn.softmax(grouping.split(z) / temperature) for z in (batch.logits, ensemble_logits(batch)))
+        both = (softened(each, temperature, standardise) for each in (batch.logits, ensemble_logits(batch)))
+        own, other = (tf.nn.softmax(grouping.split(each)) for each in both)
         inter, intra = grouping.by_example(uncorrelated(own, other, 2)), tf.reduce_mean(uncorrelated(own, other, 1))
         ce, relations = label_loss(batch, label_smoothing), inter_weight * inter + intra_weight * intra
         return {"loss": ce_weight * ce + temperature**2 * relations, "ce": ce, "inter": inter, "intra": intra}

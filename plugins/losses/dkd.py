@@ -14,6 +14,8 @@ from framework import (
     register,
 )
 
+from ._logits import softened
+
 # Far below any logit, yet finite: an infinity would make 0 * inf in the divergence.
 MASKED = -1e30
 
@@ -28,6 +30,7 @@ def dkd(
     alpha: NonNegative = 1.0,
     beta: NonNegative = 8.0,
     warmup_epochs: NonNegative = 20.0,
+    standardise: bool = False,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Decoupled distillation: the target class and the other classes weigh separately.
@@ -37,7 +40,8 @@ def dkd(
 
         loss = ce_weight * CE + min(e / warmup_epochs, 1) * T^2 * (alpha * KL(b_t || b_s) + beta * KL(q_t || q_s))
 
-    Under a mix, both terms are averaged over the two labels by their shares.
+    Under a mix, both terms are averaged over the two labels by their shares. An unlabelled example's target is the
+    teacher's top class. `standardise` is as in `kd`.
     """
 
     def split(logits: tf.Tensor, is_target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -46,13 +50,16 @@ def dkd(
         return tf.stack([tf.reduce_sum(target, -1), tf.reduce_logsumexp(others, -1)], -1), others
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
-        shares, classes = tf.math.top_k(batch.labels, 2 if plan.mixed else 1)
+        theirs, own = (softened(each, temperature, standardise) for each in (ensemble_logits(batch), batch.logits))
+        guesses = tf.one_hot(tf.argmax(tf.reduce_mean(theirs, 1), -1), batch.labels.shape[1])
+        targets = batch.labels + (1 - tf.reduce_sum(batch.labels, -1, keepdims=True)) * guesses
+        shares, classes = tf.math.top_k(targets, 2 if plan.mixed else 1)
         tckd = nckd = 0.0
         are_targets = tf.one_hot(classes, batch.labels.shape[1])[:, :, None] > 0
         for place, share in enumerate(tf.unstack(shares, axis=1)):
             is_target = are_targets[:, place]
-            teacher_b, teacher_q = split(ensemble_logits(batch) / temperature, is_target)
-            student_b, student_q = split(batch.logits / temperature, is_target)
+            teacher_b, teacher_q = split(theirs, is_target)
+            student_b, student_q = split(own, is_target)
             tckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_b, student_b), 1)
             nckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_q, student_q), 1)
         ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0

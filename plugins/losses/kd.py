@@ -13,6 +13,8 @@ from framework import (
     register,
 )
 
+from ._logits import softened
+
 
 @register("loss")
 def kd(
@@ -33,16 +35,10 @@ def kd(
     `standardise` (Sun et al., arXiv:2403.01427) first gives t and z, in the second term, mean 0 and sample deviation 1.
     """
 
-    def soften(logits: tf.Tensor) -> tf.Tensor:
-        if standardise:
-            logits -= tf.reduce_mean(logits, -1, keepdims=True)
-            variance = tf.reduce_sum(tf.square(logits), -1, keepdims=True) / max(logits.shape[-1] - 1, 1)
-            logits *= tf.math.rsqrt(variance + 1e-7)
-        return logits / temperature
-
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:
         ce = label_loss(batch, label_smoothing)
-        soft = temperature**2 * tf.reduce_mean(divergence(soften(ensemble_logits(batch)), soften(batch.logits)), 1)
+        theirs, own = (softened(each, temperature, standardise) for each in (ensemble_logits(batch), batch.logits))
+        soft = temperature**2 * tf.reduce_mean(divergence(theirs, own), 1)
         return {"loss": ce_weight * ce + kd_weight * soft, "ce": ce, "kd": soft}
 
     return Loss(terms)

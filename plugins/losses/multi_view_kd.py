@@ -13,6 +13,8 @@ from framework import (
     register,
 )
 
+from ._logits import softened
+
 
 @register("loss")
 def multi_view_kd(
@@ -23,6 +25,7 @@ def multi_view_kd(
     mask: bool = True,
     ce_weight: NonNegative = 1.0,
     kd_weight: NonNegative = 1.0,
+    standardise: bool = False,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Multi-view distillation from the teachers that are nearer to the best one than the student is.
@@ -35,12 +38,12 @@ def multi_view_kd(
         loss[i] = mean_n (ce_weight * CE(y[i], z[i, n]) + kd_weight * D(mean of the kept K[i, k], z[i, n]))
 
     T defaults to 4, and to 10 from 1,000 classes on. Teachers that see the views are compared by their mean over
-    the views, and give each view its own target.
+    the views, and give each view its own target. `standardise` is as in `kd`, and applies within D.
     """
     heat = temperature or (10.0 if dataset.classes >= 1000 else 4.0)
 
     def distance(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return heat * divergence(a / heat, b / heat)
+        return heat * divergence(softened(a, heat, standardise), softened(b, heat, standardise))
 
     def kept_teachers(batch: LossInputs) -> tf.Tensor:
         teachers = tf.transpose(tf.reduce_mean(batch.teacher.logits, 1), [2, 0, 1])

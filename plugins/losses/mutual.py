@@ -22,6 +22,8 @@ from framework import (
     register,
 )
 
+from ._logits import softened
+
 
 @register("loss")
 def mutual(
@@ -31,6 +33,7 @@ def mutual(
     temperature: Positive = 1.0,
     kd_weight: NonNegative = 1.0,
     peer: Annotated[keras.Model | None, Section("model")] = None,
+    standardise: bool = False,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Deep mutual learning: the student and a peer train together, and each also learns from the other's outputs.
@@ -41,7 +44,8 @@ def mutual(
 
     The peer defaults to the student's layers, with other weights from their initialisers. Name it in `peer` if the
     model's plugin assigns first weights of its own, as `airbench` does. It computes in float32, and is evaluated as
-    `peer_accuracy`, without `ema_decay`'s average. `tools.export --classifier=peer` writes it.
+    `peer_accuracy`, without `ema_decay`'s average. `tools.export --classifier=peer` writes it. `standardise` is as
+    in `kd`.
     """
     network = peer or _afresh(student.model)
     check_fits(network, dataset, "loss.peer")
@@ -50,7 +54,9 @@ def mutual(
         raise InputError("the peer starts with the student's own weights, so it would stay its twin. Set loss.peer.")
 
     def learning(batch: LossInputs, other: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        gap = divergence(tf.stop_gradient(other) / temperature, batch.logits / temperature)
+        gap = divergence(
+            *(softened(each, temperature, standardise) for each in (tf.stop_gradient(other), batch.logits))
+        )
         return label_loss(batch, label_smoothing), temperature**2 * tf.reduce_mean(gap, 1)
 
     def terms(batch: LossInputs) -> dict[str, tf.Tensor]:

@@ -33,6 +33,12 @@ def weighted_sum(
             for part, loss in parts.items()
             for name, term in loss.terms(_as_seen_by(f"{part}.", batch)).items()
         }
+        # So that an optimizer finds the labels' terms by one name.
+        named |= {
+            f"{part}.ce": named[f"{part}.loss"]
+            for part, loss in parts.items()
+            if loss.labels_only and f"{part}.ce" not in named
+        }
         return {"loss": first_weight * named["first.loss"] + second_weight * named["second.loss"], **named}
 
     return Loss(
@@ -40,6 +46,7 @@ def weighted_sum(
         student_features=list(dict.fromkeys([*first.student_features, *second.student_features])),
         teacher_features=list(dict.fromkeys([*first.teacher_features, *second.teacher_features])),
         classifiers=[f"{part}.{name}" for part, loss in parts.items() for name in loss.classifiers],
+        labels_only=first.labels_only and second.labels_only,
         **{field: joined(field) for field in ("weights", "modules", "statistics", "memory")},
     )
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from framework import InputError, Optimizer, Section, Tensors, Update, log, matching, register
 
+from ._wrapping import refuse_averaging
+
 
 @register("optimizer")
 def groups(
@@ -20,6 +22,8 @@ def groups(
 
         w += k * (base's new w - w)
     """
+    if rates:
+        refuse_averaging(base, "groups")
     rate_factors = _factors(rates, weight_names, "optimizer.rates")
     decay_factors = _factors(decays, weight_names, "optimizer.decays")
 

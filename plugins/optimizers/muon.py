@@ -8,7 +8,6 @@ import tensorflow as tf
 from framework import (
     Count,
     Fraction,
-    GradientAt,
     InputError,
     Network,
     NonNegative,
@@ -19,6 +18,8 @@ from framework import (
     Update,
     register,
 )
+
+from ._wrapping import around, refuse_averaging
 
 # Of the odd polynomial that each iteration applies to every singular value.
 A, B, C = 3.4445, -4.7750, 2.0315
@@ -51,6 +52,7 @@ def muon(
     or of a loss's module. The other weights are left to `base`, at `base_rate` times the learning rate. Every
     iteration multiplies the rounding errors in a gradient of low rank by 3.4, so hardware splits agree less closely.
     """
+    refuse_averaging(base, "muon")
     kernels = [place for place, name in enumerate(weight_names) if KERNEL.search(name)]
     last_kernels = {_owner(weight_names[place]): place for place in kernels}
     if _has_frozen_classifier(student):
@@ -60,10 +62,10 @@ def muon(
         matrices = [place for place in kernels if len(weights[place].shape) > 1 and weights[place].shape[-1] > 1]
         return [place for place in matrices if place not in last_kernels.values()]
 
-    def init(weights: Tensors) -> tuple[Any, Tensors]:
+    def init(weights: Tensors) -> Tensors:
         if not hidden(weights):
             raise InputError("the model has no hidden kernel to train, so muon would move none. Use its base alone.")
-        return base.init(weights), [tf.zeros_like(weights[place]) for place in hidden(weights)]
+        return [tf.zeros_like(weights[place]) for place in hidden(weights)]
 
     def update(weights: Tensors, gradients: Tensors, state: Any, now: Update) -> tuple[Tensors, Any]:
         # The base gets every weight, so that its own names and hooks line up.
@@ -84,10 +86,7 @@ def muon(
             moved[place] = weight - now.learning_rate * direction
         return moved, (base_state, velocities)
 
-    def gradient(gradient_at: GradientAt, weights: Tensors) -> Tensors:
-        return base.gradient(dataclasses.replace(gradient_at, state=gradient_at.state[0]), weights)
-
-    return Optimizer(init, update, gradient, base.statistics)
+    return around(base, init, update)
 
 
 def _owner(weight_name: str) -> str:

@@ -48,6 +48,8 @@ class Snapshots(StoredLogits):
     ) -> None:
         super().__init__(plan)
         try:
+            if experiment.settings.patience:
+                raise InputError("patience could end the run before its snapshots are taken. Set it to 0.")
             candidates = min(max(MIN_CANDIDATES, 2 * count), experiment.plan.total_steps)
             self._experiment = experiment = experiment.replace(keep_every_epochs=experiment.plan.epochs / candidates)
             # The engine notes which cached run is taken, and so by which code.

@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "run": {"engine", "storage", "data", "nets", *FOUNDATION},
     "engine": {"data", "nets", *FOUNDATION},
     "storage": {"nets", "config", "contracts", "base"},
-    "data": {"contracts", "hardware", "base"},
+    "data": {"nets", "contracts", "hardware", "base"},
     "nets": {"contracts", "base"},
     "cli": {"config", "base"},
     "contracts": {"base"},

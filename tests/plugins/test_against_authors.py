@@ -1,18 +1,23 @@
 """Each method against what its authors' code computed in float64, on the arrays that authors.npz also holds.
 
 The sources, all on GitHub:
-    megvii-research/mdistiller          kd, dkd, rkd, pkt, similarity, attention_transfer, fitnet, review_kd, crd
+    megvii-research/mdistiller          kd, dkd, rkd, pkt, similarity, attention_transfer, fitnet, review_kd, crd, dot
     hunto/image_classification_sota     dist
     YingZhangDUT/Deep-Mutual-Learning   mutual
     SamsungLabs/ASAM                    asam
     juntang-zhuang/GSAM                 gsam
     Leminhbinh0209/LookSAM              look_sam; it is not by the authors, whose code was not found. Its buffer
                                         for the plain gradient was made beforehand, as its first step misses it.
+    Jin-Ying/Multi-Level-Logit-Distillation, and sunshangquan/logit-standardization-KD with `standardise`: mlkd, dkd
+    facebookresearch/schedule_free      schedule_free
+    timgaripov/swa                      swa, the optimizer and the schedule
+    facebookresearch/deit               vit, deit
     CuriousAI/mean-teacher              ema
     gpleiss/temperature_scaling         calibration
 `groups` is checked against PyTorch's parameter groups.
 """
 
+import dataclasses
 from types import SimpleNamespace
 
 import keras
@@ -24,7 +29,7 @@ import framework
 from framework import LossInputs, TeacherOutputs
 from framework.config import registry
 from framework.nets.modules import Modules
-from tests.support import REFERENCE, group, saved, tiny
+from tests.support import BANK, DATA, REFERENCE, group, saved, tiny
 
 AUTHORS = dict(np.load(REFERENCE / "authors.npz"))
 LABELS, INDICES = AUTHORS["all_labels"], AUTHORS["indices"].astype(np.int32)
@@ -74,6 +79,7 @@ LOSSES = {
     **{name: (name, {}) for name in ("kd", "dkd", "rkd", "pkt", "similarity", "dist", "review_kd")},
     "attention_transfer": ("attention_transfer", {"align": "pool"}),
     **{f"fitnet{n}": ("fitnet", {"feature": f"stage{n}", "adapter": "mdistiller"}) for n in (1, 2, 3)},
+    "dkd_standardised": ("dkd", {"standardise": True}),
     "crd_first": CRD,
     "crd_later": CRD,
 }
@@ -169,3 +175,73 @@ def test_calibration():
         tiny(model=model, init_from=model["path"], evaluators=["calibration"], eval_batch_size=8)
     )
     assert result["ece"] == pytest.approx(AUTHORS["ece"], abs=1e-5)
+
+
+@pytest.mark.parametrize("case", ["mlkd", "mlkd_standardised"])
+def test_mlkd(case):
+    plan = SimpleNamespace(batch_size=len(INDICES), views=2)
+    loss = build("mlkd", {"standardise": case != "mlkd"}, plan=plan)
+    own, other = (tf.stack([AUTHORS[name], AUTHORS[f"strong/{name}"]], 1) for name in ("logits", "teacher_logits"))
+    batch = dataclasses.replace(inputs(loss), logits=own, teacher=TeacherOutputs(other[..., None]))
+    with tf.GradientTape() as tape:
+        tape.watch(own)
+        value = tf.reduce_mean(loss.terms(batch)["loss"])
+    assert_close(value, AUTHORS[f"{case}/loss"])
+    assert_close(tape.gradient(value, own), AUTHORS[f"{case}/gradient"])
+
+
+def hint(teacher):
+    """The labels alone reach the classifier, and the teacher alone reaches the projection."""
+
+    def terms(batch):
+        projected = batch.features["bn"] @ batch.weights["projection"]
+        ce, error = (
+            framework.label_loss(batch),
+            tf.reduce_mean((projected - framework.ensemble_logits(batch)) ** 2, [1, 2]),
+        )
+        return {"loss": ce + 0.5 * error, "ce": ce}
+
+    return framework.Loss(terms, student_features=["bn"], weights={"projection": np.full((3, 10), 0.5)})
+
+
+DOT = {"optimizer": "dot", "loss": "kd", "teacher": BANK, "schedule": {"name": "cosine", "learning_rate": 0.1}}
+WARMED = {"name": "constant", "warmup_epochs": 1}
+EVALUATED_RUNS = {
+    "dot": DOT,
+    "dot_hint": DOT | {"loss": "hint"},
+    "dot_clipped": DOT | {"clip_norm": 0.2},
+    "sam_dot": DOT | {"optimizer": {"name": "sam", "rho": 0.3, "base": "dot"}},
+    "schedule_free": {"optimizer": "schedule_free", "schedule": WARMED | {"learning_rate": 0.3}},
+    "schedule_free_adamw": {
+        "optimizer": {"name": "schedule_free", "base": {"name": "adamw", "beta1": 0}},
+        "schedule": WARMED | {"learning_rate": 0.03},
+    },
+    "swa": {
+        "optimizer": {"name": "swa", "base": "sgd"},
+        "schedule": {"name": "swa", "learning_rate": 0.3},
+        "epochs": 8,
+    },
+}
+
+
+@pytest.mark.parametrize("case", EVALUATED_RUNS)
+def test_the_exported_weights(case):
+    framework.register("loss")(hint)
+    framework.train(tiny(model=stored_model(), shuffle=False, weight_decay=0.01, **EVALUATED_RUNS[case]), "run")
+    weights = [*framework.load_network("run").trainable_weights, saved("run").get("loss/projection", [])]
+    assert_close(np.concatenate([np.ravel(each) for each in weights]), AUTHORS[f"{case}/weights"])
+
+
+@pytest.mark.slow
+def test_deits_model_and_loss_after_eight_steps():
+    vit = {"name": "vit", "patch": 2, "width": 8, "depth": 2, "heads": 2, "distillation_token": True}
+    start = framework.Experiment(tiny(model=vit)).student
+    start.assign(under("deit/start/"))
+    start.model.save("start.keras")
+    methods = {"loss": {"name": "deit", "label_smoothing": 0.1}, "teacher": BANK, "optimizer": "sgd"}
+    recipe = {"shuffle": False, "weight_decay": 0.01, "schedule": {"name": "cosine", "learning_rate": 0.1}}
+    framework.train(tiny(model=vit, init_from="start.keras", **methods, **recipe), "run")
+    for name, expected in under("deit/end/").items():
+        assert_close(saved("run")[f"model/{name}"], expected)
+    stock = keras.saving.load_model("run/model.keras", safe_mode=True)
+    assert_close(stock(DATA["x_test"].astype(np.float32)), AUTHORS["deit/test_logits"])

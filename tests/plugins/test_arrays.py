@@ -13,7 +13,7 @@ from tests.support import DATA, dataset, refused, tiny
     [
         ({"y_test": np.r_[DATA["y_test"][:-1], 10]}, ["example 36", "label 10"]),
         ({"y_train": np.r_[DATA["y_train"][:-1], 255]}, ["example 63", "label 255"]),
-        ({"y_train": np.r_[-1, DATA["y_train"][1:]]}, ["example 0", "label -1"]),
+        ({"y_train": np.r_[-2, DATA["y_train"][1:]]}, ["example 0", "label -2"]),
         ({"y_train": DATA["y_train"][1:]}, ["64 images but 63 labels"]),
         ({"y_train": np.eye(10)[DATA["y_train"]] * 0.9 + 0.01}, ["not one-hot", "one whole number"]),
         ({"y_train": np.eye(10)[DATA["y_train"]] + np.eye(10)[3]}, ["not one-hot"]),

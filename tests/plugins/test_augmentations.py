@@ -5,11 +5,12 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageEnhance, ImageOps
 
-from framework import ArraySplit, Dataset, Draws, Experiment
+from framework import ArraySplit, Dataset, Draws
 from framework.config import registry
+from framework.config.registry import find
 from plugins.augmentations._randaugment import OPERATIONS
 from plugins.augmentations.inception_crop import random_windows
-from tests.support import encoded, picture, tiny
+from tests.support import encoded, picture
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (6, 8, 3), np.uint8)
 
@@ -95,5 +96,5 @@ def test_inception_crop_sees_the_same_window_in_files_and_in_arrays():
 
 
 def test_none_gives_float32_as_the_contract_says():
-    views = Experiment(tiny()).views[0].apply(tf.constant(np.full((1, 6, 6, 3), 200, np.uint8)), None)
+    views = find("augmentation", "none").factory().apply(tf.constant(np.full((1, 6, 6, 3), 200, np.uint8)), None)
     assert views.dtype == tf.float32 and np.all(views == 200)

@@ -102,7 +102,6 @@ GOOD = table("{}.png,{}\n", "image,label\n")
         ("id,label\n9,sea lion\n" + table("{},{}\n"), ["line 2", "'9'"]),
         (GOOD + "val/2.png,sea lion\n", ["line 6", "no image"]),
         (GOOD + "2.png,éléphant\n", ["line 6", "second time"]),
-        (GOOD.replace("1.png,sea lion", "1.png,"), ["line 5", "no label"]),
         (GOOD.replace("1.png,sea lion", "1.png,#N/A"), ["line 5", "no label"]),
         (GOOD.replace("1.png,sea lion", "1.png,lion, sea"), ["line 5", "quotes"]),
         (GOOD.replace("0.png,", '0.png,"'), ["quotes"]),

@@ -28,6 +28,8 @@ def student(model, dataset=None, **changes):
         ({"name": "resnet", "depth": 18}, 64, 1000, 11_689_512),
         ({"name": "resnet", "depth": 50}, 64, 1000, 25_557_032),
         ({"name": "wide_resnet", "dropout": 0.3}, 8, 10, 36_479_194),
+        ({"name": "vit"}, 224, 1000, 5_717_416),
+        ({"name": "vit", "distillation_token": True}, 224, 1000, 5_910_800),
         ({"name": "keras", "application": "mobilenet"}, 32, 1000, 4_231_976),
     ],
 )

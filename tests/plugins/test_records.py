@@ -113,8 +113,8 @@ def test_a_bad_shard(edit, fragments):
 def test_bad_records_and_folders():
     with refused("train-00002-of-00003, record 7", "label 99"):
         dataset(**write("outlier", "zero", labels=[*LABELS[:-1], 99]))
-    with refused("train.tfrecord-00000-of-00003, record 1", "label -1"):
-        dataset(**write("negative", "tfds", labels=[0, -1, *LABELS[2:]]))
+    with refused("train.tfrecord-00000-of-00003, record 1", "label -2"):
+        dataset(**write("negative", "tfds", labels=[0, -2, *LABELS[2:]]))
     section = write("tfds", "tfds")
     info = {"splits": [{"name": "train", "shardLengths": ["8", "9", "8"]}]}
     Path("tfds/imagenet2012/5.1.0/dataset_info.json").write_text(json.dumps(info))

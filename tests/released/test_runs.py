@@ -43,6 +43,7 @@ def losses(workdir):
 @pytest.mark.parametrize(
     ("release", "name"), [(FIRST, name) for name in FROZEN[FIRST]] + [(SECOND, n) for n in TRAINED]
 )
+@pytest.mark.slow
 def test_a_stopped_run_is_evaluated_and_resumes_to_the_releases_result(release, name, notes):
     unpack(release)
     frozen, before = FROZEN[release][name], folders()

@@ -104,7 +104,7 @@ def test_any_usual_type_of_label(column, names):
         ([[1], [0, 2]], "Several labels"),
         (["a|b", "a"], "several labels"),
         ([0.5, 1], "whole"),
-        ([1, None], "None"),
+        ([1, -2], "-2"),
         (["nan", "a"], "'nan'"),
         (["Cat", "cat"], "Spell one class"),
     ],
@@ -256,3 +256,11 @@ def test_a_file_that_cannot_be_opened(installed, monkeypatch):
         monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with refused("Download it again" if installed else "pip install '.[parquet]'"):
         read()
+
+
+@pytest.mark.parametrize("column", [[0, None, 1, -1], ["a", None, "b", ""]])
+def test_training_rows_without_a_label_stay_unlabelled(column):
+    write("train.parquet", range(4), names=None, labels=column)
+    convert()
+    shards = {"name": "imagenet", "data_dir": "shards", "crop": "whole"}
+    assert Experiment({"dataset": shards, "model": "linear"}).stored_dataset.train.labels.tolist() == [0, -1, 1, -1]

@@ -36,18 +36,20 @@ class Archive(ABC):
 
     def name_classes(self, training: collections.Counter[Label], source: Path, joined_labels: bool) -> None:
         """Labels of text are their own names, in natural order."""
-        if any(isinstance(label, str) for label in training) and not set(training) <= set(self.class_names):
+        if any(isinstance(label, str) for label in training) and not set(training) - {None} <= set(self.class_names):
             names = {str(label) for label in training if label is not None}
             self.class_names = sorted(names, key=framework.natural_order)
             framework.check_label_texts(names, source, joined_labels)
 
-    def examples(self, files: list[Path], are_texts: bool) -> Iterator[Example]:
-        """Each with its class number."""
+    def examples(self, files: list[Path], are_texts: bool, is_training: bool) -> Iterator[Example]:
+        """Each with its class number, or with -1 if it is an unlabelled training image."""
         numbers = {name: number for number, name in enumerate(self.class_names)}
         for place, image, stored in (example for file in files for example in self.read(file, images=True)):
             label = _plain(stored, place)
             number = numbers.get(str(label)) if are_texts else label
-            if not isinstance(number, int) or not 0 <= number < (len(self.class_names) or framework.MAX_CLASSES):
+            if is_training and (stored in (None, "", []) or label == framework.UNLABELLED):
+                number = framework.UNLABELLED
+            elif not isinstance(number, int) or not 0 <= number < (len(self.class_names) or framework.MAX_CLASSES):
                 raise InputError(f"{place} has the label {stored!r}, which is no training class. Correct it.")
             yield place, image, number
 

@@ -86,6 +86,14 @@ def methods(options: Options) -> None:
     ratios = [("time of look_sam at k = 5 / a plain step", "plain", "look_sam", "1.3 or less")]
     _race(options, contenders, ratios, steps=5 * options.steps)
 
+    distil = (
+        config
+        | inputs.sparse_bank(options.scratch / "bank.npy", inputs.CIFAR_EXAMPLES, 10)
+        | {"views": 1, "loss": "kd"}
+    )
+    contenders = {name: _ours(options, distil | {"optimizer": name}) for name in ("sgd", "dot")}
+    _race(options, contenders, [("time of dot / a plain step, both with kd", "sgd", "dot", "1.7 or less")])
+
     # With small images and a small network, the memory is most of the step.
     crd = {"batch_size": 64, "teacher": "ema", "model": {"name": "resnet", "depth": 8}}
     datasets = {rows: inputs.random_npz(options.scratch / f"{rows}.npz", rows) for rows in (50_000, 1_280_000)}

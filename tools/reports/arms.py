@@ -48,7 +48,9 @@ def collect_arms(roots: list[Path]) -> list[Arm]:
         prints = record["fingerprints"] | record["reads"]
         identity = record["settings"] | {what: f"#{value[:8]}" for what, value in prints.items() if value}
         seed = identity.pop("seed")
-        key = digest(identity, prints, record["code"], record["cached_runs"])
+        # Where the labels follow the seed, each seed has a cached teacher of its own.
+        by_seed = (identity.get("labels_per_class") or identity.get("label_noise")) and identity["label_seed"] is None
+        key = digest(identity, prints, record["code"], None if by_seed else record["cached_runs"])
         arm = arms.setdefault(key, Arm(identity, name, code=record["code"]))
         arm.name = arm.name or name
         arm.marks += marks_of(record)

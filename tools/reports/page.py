@@ -8,6 +8,7 @@ from framework import RunFolder
 
 from .arms import Arm
 from .charts import Curve, chart, over_seeds, stroke
+from .confusion import render_confusions
 from .formats import html_table
 from .metrics import Metric
 from .searches import render_searches
@@ -58,7 +59,7 @@ def _trainings(table: Table, arms: list[Arm]) -> str:
     return (
         f"<section>{html_table(table)}</section><h2>Curves</h2>"
         "<p>A line is the mean of the finished seeds, and its band runs from the lowest to the highest.</p>"
-        f"<ul>{legend}</ul><div class=figures>{''.join(figures)}</div>"
+        f"<ul>{legend}</ul><div class=figures>{''.join(figures)}</div>{render_confusions(arms)}"
     )
 
 

@@ -140,7 +140,7 @@ def test_the_manuals_other_examples_train(manual):
     }
     final = framework.train(common | methods, "teacher")["final"]
     assert 0.3 < final["worst_accuracy"] < final["accuracy"] and "'step': 66" in Path("teacher/latest.txt").read_text()
-    small_things = {"augmentation": "noise", "mix": "halves", "schedule": "inverse"}
+    small_things = {"augmentation": "noise", "mix": "halves", "schedule": "inverse", "sampler": "undersampled"}
     student = {"model": "borrowing", "loss": "projected", "teacher": {"name": "online", "sources": ["teacher"]}}
     framework.train(common | student | small_things, "student")
     assert logged("student", key="distance")[-1] < logged("student", key="distance")[0]

@@ -59,7 +59,9 @@ def test_a_mix_gives_each_label_its_share_of_the_pixels(mix):
 
 
 def test_with_a_holdout_the_best_epoch_is_chosen_without_the_test_set():
-    summary = framework.train(small(holdout=16, epochs=8, schedule={"name": "constant", "learning_rate": 0.3}), "run")
+    summary = framework.train(
+        small(holdout=16, epochs=8, seed=2, schedule={"name": "constant", "learning_rate": 0.3}), "run"
+    )
     validation, steps = logged("run", "eval", "validation_accuracy"), logged("run", "eval", "step")
     assert summary["steps"] == 8 * 3
     assert summary["best"]["step"] == max(zip(validation, steps, strict=True))[1]

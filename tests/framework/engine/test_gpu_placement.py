@@ -48,6 +48,23 @@ CASES = {
         "precision": "float16",
         "micro_batch_size": 4,
     },
+    "parts": {
+        "model": {
+            "name": "vit",
+            "patch": 3,
+            "width": 4,
+            "depth": 2,
+            "heads": 2,
+            "drop_path": 0.1,
+            "distillation_token": True,
+        },
+        "loss": summed("deit", "mlkd"),
+        "teacher": ONLINE,
+        "views": 2,
+        "teacher_size": 12,
+        "labels_per_class": 2,
+        "optimizer": {"name": "swa", "base": {"name": "schedule_free", "base": "dot"}},
+    },
     "sam": {"optimizer": {"name": "sam", "base": "sgd"}, "freeze": ["batch_normalization"], "micro_batch_size": 8},
     "asam": {"optimizer": "asam", "model": "linear"},
     "gsam": {"optimizer": "gsam", "model": "pretrained", "init_from": "teacher.keras"},
@@ -82,17 +99,21 @@ def faults_of_step(experiment):
 
 def faults_of_evaluation(experiment):
     """Of the student, and of a teacher that runs networks."""
-    inference, images, found = experiment.inference, tf.zeros([8, *experiment.dataset.image_shape]), []
+    inference, found, shapes = (
+        experiment.inference,
+        [],
+        (experiment.dataset.image_shape, experiment.sizes.teacher.image_shape),
+    )
     inference.classifier(experiment.student)
     weights = [experiment.student.arrays().values()]
     if experiment.teacher and experiment.teacher.weights:
         inference.teacher_classifier(experiment.teacher)
         weights.append(experiment.teacher.weights)
-    for forward, arrays in zip(inference._compiled.values(), weights, strict=True):
+    for forward, arrays, shape in zip(inference._compiled.values(), weights, shapes[: len(weights)], strict=True):
         with tf.device(DEVICE):
             vectors = tf.zeros([1, sum(array.size for array in arrays)])
         call = tf.function(lambda vectors, images, forward=forward: forward(vectors[0], images), autograph=False)
-        found += faults(placed_graph(call, vectors, images))
+        found += faults(placed_graph(call, vectors, tf.zeros([8, *shape])))
     return found
 
 

@@ -29,12 +29,17 @@ LOSSES = {
     "rkd": ON_STAGE1 | IN_GROUPS,
     "pkt": ON_STAGE1 | IN_GROUPS,
     "similarity": ON_STAGE1 | IN_GROUPS | {"similarity_weight": 30},
+    "mlkd": IN_GROUPS | {"standardise": True},
+    "deit": {},
     "sum": {"first": "kd", "second": {"name": "fitnet", "hint_weight": 1.0, "adapter": "linear"} | ON_STAGE1},
 }
 OPTIMIZERS = {
     **{name: {} for name in ("sgd", "nesterov", "scheduled_momentum", "adamw", "sam", "asam", "gsam")},
     "look_sam": {"k": 2},
     "muon": {"base": "look_sam"},
+    "swa": {"start": 0.3, "period_epochs": 0.5, "base": "sam"},
+    "schedule_free": {},
+    "dot": {},
     "groups": {"rates": ["dense=2"], "decays": ["gamma=0"]},
 }
 STATE = ("model", "loss", "loss_statistics", "optimizer", "optimizer_statistics", "teacher", "memory")
@@ -105,7 +110,42 @@ def test_the_tables_are_complete():
 )
 def test_two_replicas_equal_one_and_a_stop_loses_nothing(online, loss, optimizer):
     assert len(OPTIMIZERS) <= len(LOSSES) <= 2 * len(OPTIMIZERS)
-    assert_both_guarantees(run(loss=section(LOSSES, loss), optimizer=section(OPTIMIZERS, optimizer), teacher=online))
+    methods = {"loss": section(LOSSES, loss), "optimizer": section(OPTIMIZERS, optimizer), "teacher": online}
+    assert_both_guarantees(run(**methods, views=1 + (loss == "mlkd")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", sorted(LOSSES.keys() - {"cross_entropy"}))
+def test_every_loss_learns_from_unlabelled_rows_under_dot_and_a_mix(online, loss):
+    config = run(loss=section(LOSSES, loss), teacher=online, optimizer="dot", mix="mixup", views=2, labels_per_class=1)
+    framework.train(config, "one", stop_at_step=2)
+    assert 0 < np.mean(logged("one", key="labelled_share")) < 0.5
+    buffers = [array for name, array in saved("one").items() if name.startswith("optimizer/")]
+    assert buffers[0].any() and buffers[1].any() and not np.allclose(buffers[0], buffers[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"xla": "on"}], ids=str)
+def test_unlabelled_rows_repeats_views_parts_and_averages_together(online, changes):
+    strong = {"name": "crop_flip", "padding": 1, "cutout": 2}
+    views = {"name": "per_view", "first": {"name": "crop_flip", "padding": 1}, "others": strong}
+    methods = {
+        "labels_per_class": 2,
+        "label_noise": 0.2,
+        "sampler": {"name": "balanced", "labelled_share": 0.5},
+        "views": 2,
+        "augmentation": {"name": "per_role", "student": views, "teacher": "none"},
+        "mix": "cutmix",
+        "loss": {"name": "sum", "first": "multi_view_kd", "second": section(LOSSES, "crd")},
+        "optimizer": {"name": "swa", "start": 0.3, "base": {"name": "look_sam", "k": 2, "base": "dot"}},
+    }
+    assert_both_guarantees(run(**methods, teacher=online, **changes))
+
+
+@pytest.mark.slow
+def test_the_vision_transformer(online):
+    vit = {"name": "vit", "patch": 3, "width": 8, "depth": 2, "heads": 2, "distillation_token": True, "drop_path": 0.3}
+    assert_both_guarantees(run(model=vit, loss="deit", teacher=online, optimizer="dot"))
 
 
 @pytest.mark.slow

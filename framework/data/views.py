@@ -1,0 +1,70 @@
+"""From a batch's images to the views of the student and of the teacher."""
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from ..base.errors import InputError
+from ..contracts import Augmentation, Dataset, Draws, Mix
+from ..nets.resizing import resizer
+from .images import as_evaluated
+
+
+class Sizes:
+    """The dataset as the `student` trains on it, as the `teacher` sees it, and as views are `cut` for both."""
+
+    def __init__(self, dataset: Dataset, train_size: int, teacher_size: int) -> None:
+        self.student = _at_size(dataset, train_size)
+        self.teacher = _at_size(dataset, teacher_size) if teacher_size else self.student
+        larger = max(self.student, self.teacher, key=lambda each: each.image_shape)
+        self.cut = larger if dataset.train.encoded else dataset
+
+
+class Views:
+    """Both networks' views come from one cut, so they show the same part of an image under any augmentation."""
+
+    def __init__(self, sizes: Sizes, augmentation: Augmentation, mix: Mix | None, has_teacher: bool) -> None:
+        self._cut, self._own, self._mix = sizes.cut, augmentation, mix
+        self._theirs = (augmentation.for_teacher or augmentation) if has_teacher else None
+        self.are_shared = not has_teacher or (not augmentation.for_teacher and sizes.teacher is sizes.student)
+        self._resizers = [resizer(sizes.cut.image_shape, each.image_shape) for each in (sizes.student, sizes.teacher)]
+
+    def __call__(
+        self,
+        images: tf.Tensor,
+        for_each_view: Callable[[tf.Tensor], tf.Tensor],
+        partners: Callable[[tf.Tensor], tf.Tensor],
+        draws: Callable[[], tuple[Draws, Draws]],
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The student's views, the teacher's, and under a mix each view's own share of its label."""
+        pixels = as_evaluated(self._cut, images)
+
+        def made_by(augmentation: Augmentation) -> tuple[tf.Tensor, tf.Tensor | None]:
+            given, (own_draws, mix_draws) = for_each_view(images if augmentation.decodes else pixels), draws()
+            shape = (given.shape[0], *self._cut.image_shape)
+            views = _shaped(augmentation.apply(given, own_draws), shape, "views")
+            if not self._mix:
+                return views, None
+            blends, shares = self._mix(views, partners(views), mix_draws)
+            return _shaped(blends, shape, "blends"), _shaped(shares, shape[:1], "shares")
+
+        own, shares = made_by(self._own)
+        theirs = made_by(self._theirs)[0] if self._theirs and self._theirs is not self._own else own
+        return self._resizers[0](own), self._resizers[1](theirs), shares
+
+
+def _at_size(dataset: Dataset, side: int) -> Dataset:
+    """With this shorter side, and the same proportions."""
+    height, width, channels = dataset.image_shape
+    if side in (0, min(height, width)):
+        return dataset
+    shape = (round(height * side / min(height, width)), round(width * side / min(height, width)), channels)
+    return dataclasses.replace(dataset, image_shape=shape, whole_size=(height, width))
+
+
+def _shaped(values: tf.Tensor, shape: tuple[int, ...], title: str) -> tf.Tensor:
+    values = tf.cast(values, tf.float32)
+    if not values.shape.is_compatible_with(shape):
+        raise InputError(f"the {title} have the shape {values.shape}. Return them as {shape}.")
+    return tf.ensure_shape(values, shape)

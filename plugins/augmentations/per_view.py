@@ -1,0 +1,37 @@
+from typing import Annotated
+
+import numpy as np
+import tensorflow as tf
+
+from framework import Augmentation, Dataset, Draws, InputError, Plan, Section, as_evaluated, register
+
+
+@register("augmentation")
+def per_view(
+    dataset: Dataset,
+    plan: Plan,
+    *,
+    first: Annotated[Augmentation, Section("augmentation", "crop_flip")],
+    others: Annotated[Augmentation, Section("augmentation", "crop_flip")],
+) -> Augmentation:
+    """One augmentation for each example's first view and another for the rest, such as a weak and a strong one."""
+    if plan.views < 2:
+        raise InputError("the augmentation per_view needs several views. Set views=2.")
+    if first.for_teacher or others.for_teacher:
+        raise InputError("an augmentation with views for the teacher cannot be within per_view. Put it around it.")
+
+    def apply(images: tf.Tensor, draws: Draws) -> tf.Tensor:
+        places = np.arange(images.shape[0]).reshape(-1, plan.views)
+
+        def views_by(augmentation: Augmentation, own: np.ndarray) -> tf.Tensor:
+            given = tf.gather(images, own)
+            views = augmentation.apply(
+                given if augmentation.decodes else as_evaluated(dataset, given), draws.subset(own)
+            )
+            return tf.ensure_shape(tf.cast(views, tf.float32), [None, *dataset.image_shape])
+
+        firsts, rest = places[:, 0], places[:, 1:].ravel()
+        both = tf.concat([views_by(first, firsts), views_by(others, rest)], 0)
+        return tf.gather(both, np.argsort(np.concatenate([firsts, rest])))
+
+    return Augmentation(apply, decodes=first.decodes or others.decodes)

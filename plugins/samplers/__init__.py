@@ -1,0 +1,1 @@
+"""Which training examples make up an epoch."""
