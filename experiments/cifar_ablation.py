@@ -1,11 +1,11 @@
-"""What do a second view, distillation, the mask and SAM each add? ResNet-8 on the first 10,000 images of CIFAR-10.
+"""What do a second view, distillation, the mask and SAM each add? ResNet-8 on 10,000 images of CIFAR-10.
 
     python -m tools.sweep --config=experiments/cifar_ablation.py --workdir=runs/ablation --seeds=3
     python -m tools.report runs/ablation
 
 The teacher, a ResNet-20, sees the same 10,000 images and is trained once for all arms. The whole sweep takes under an
 hour on two CPU cores with bfloat16 instructions; without those, pass --config.precision=float32 and
---config.teacher.experiment.precision=float32. docs/results.md has the table.
+--config.teacher.experiment.precision=float32.
 """
 
 from typing import Any

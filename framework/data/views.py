@@ -1,6 +1,7 @@
 """From a batch's images to the views of the student and of the teacher."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -38,10 +39,11 @@ class Views:
         draws: Callable[[], tuple[Draws, Draws]],
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         """The student's views, the teacher's, and under a mix each view's own share of its label."""
-        pixels = as_evaluated(self._cut, images)
+        # TensorFlow would decode them even if nothing used the result.
+        pixels = functools.cache(lambda: as_evaluated(self._cut, images))
 
         def made_by(augmentation: Augmentation) -> tuple[tf.Tensor, tf.Tensor | None]:
-            given, (own_draws, mix_draws) = for_each_view(images if augmentation.decodes else pixels), draws()
+            given, (own_draws, mix_draws) = for_each_view(images if augmentation.decodes else pixels()), draws()
             shape = (given.shape[0], *self._cut.image_shape)
             views = _shaped(augmentation.apply(given, own_draws), shape, "views")
             if not self._mix:

@@ -45,7 +45,7 @@ def tuned(model: keras.Model, precision: str, fold: bool = False) -> Iterator[No
 def _kernel_for(layer: keras.Layer, fold: bool) -> Callable[..., tf.Tensor] | None:
     if type(layer) is keras.layers.BatchNormalization and not getattr(layer, "renorm", False):
         return functools.partial(fused_batch_norm, fold=fold)
-    if type(layer) is keras.layers.Dropout and layer.noise_shape is None and layer.rate < 1:
+    if type(layer) is keras.layers.Dropout and layer.rate < 1:
         return _dropout
     if type(layer) is keras.layers.MaxPooling2D and is_compiling_with_xla():
         return _max_pool if layer.data_format == "channels_last" else None
@@ -71,9 +71,11 @@ def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor
     """The same mask with XLA and without. They agree on Philox's raw bits, but not on keys from seeds or on floats."""
     if not training or layer.rate == 0:
         return inputs
-    seed = layer.seed_generator.next()
+    seed, shape = layer.seed_generator.next(), tf.shape(inputs)
+    if noise_shape := layer.noise_shape:
+        shape = [size or shape[axis] for axis, size in enumerate(noise_shape)]
     bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=tf.shape(inputs),
+        shape=shape,
         key=tf.cast(seed[:1], tf.uint64),
         counter=tf.cast(seed * [0, 1], tf.uint64),
         alg=tf.random.Algorithm.PHILOX.value,

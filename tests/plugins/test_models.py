@@ -1,6 +1,7 @@
 import pickle
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -156,3 +157,12 @@ def test_init_from_never_overrules_a_wider_stem():
     student({"name": "resnet", "depth": 8, "stem_width": 4}).model.save("stored.keras")
     with refused("conv/kernel of shape (3, 3, 3, 4)"):
         student({"name": "resnet", "depth": 8, "stem_width": 8}, init_from="stored.keras")
+
+
+def test_stochastic_depth_drops_whole_examples_at_its_rate():
+    model = keras.Sequential([keras.Input((3, 2)), keras.layers.Dropout(0.25, (None, 1, 1)), keras.layers.Flatten()])
+    kept = framework.Network(model)(
+        [], tf.ones([4000, 3, 2]), training=True, seeds=tf.constant([[1, 2]])
+    ).logits.numpy()
+    assert np.all(kept == kept[:, :1]) and np.unique(kept) == pytest.approx([0, 4 / 3])
+    assert np.mean(kept == 0) == pytest.approx(0.25, abs=0.02)

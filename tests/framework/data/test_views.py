@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 import framework
@@ -99,3 +100,11 @@ def test_the_student_trains_at_one_size_and_is_evaluated_and_exported_at_another
 def test_what_cannot_work_together_is_refused(changes, cause):
     with refused(cause):
         framework.check(tiny(**changes))
+
+
+@pytest.mark.parametrize("augmentation", ["inception_crop", "crop_flip"])
+def test_an_image_file_is_decoded_in_one_place(augmentation, monkeypatch):
+    calls, decode = [], tf.io.decode_and_crop_jpeg
+    monkeypatch.setattr(tf.io, "decode_and_crop_jpeg", lambda *given: calls.append(given) or decode(*given))
+    first_share(tiny(dataset=fine_photos(), augmentation=augmentation))
+    assert len(calls) == 1
