@@ -120,4 +120,5 @@ from .storage.model_files import add_notes as add_notes
 from .storage.model_files import check_fits as check_fits
 from .storage.model_files import load_network as load_network
 from .storage.rebuilding import cut_mark as cut_mark
+from .storage.rebuilding import heads_of as heads_of
 from .storage.run_folder import RunFolder as RunFolder

@@ -1,5 +1,6 @@
 """The engine's own keys, with their types and defaults."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -72,12 +73,12 @@ class Settings:
     evaluators: Annotated[SectionConfig | None, Sections("evaluator"), Incidental()] = None
     trackers: Annotated[SectionConfig | None, Sections("tracker"), Incidental()] = None
 
-    @property
-    def seed_of_labels(self) -> int | None:
-        """None if the labels are the dataset's own."""
-        if not self.labels_per_class and not self.label_noise:
-            return None
-        return self.seed if self.label_seed is None else self.label_seed
+
+def seed_of_labels(config: Mapping[str, Any]) -> int | None:
+    """None if the labels are the dataset's own."""
+    if not config.get("labels_per_class") and not config.get("label_noise"):
+        return None
+    return config["seed"] if config["label_seed"] is None else config["label_seed"]
 
 
 # These choose the training rows and their labels.

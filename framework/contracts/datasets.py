@@ -151,6 +151,8 @@ class Dataset:
     reading: Reading = Reading()  # noqa: RUF009
     # Set by the engine where it asks for views of another size: the size at which an image file is seen whole.
     whole_size: tuple[int, int] | None = None
+    # Set by the engine where it has hidden or changed training labels: the seed that chose them.
+    label_seed: int | None = None
 
     def __post_init__(self) -> None:
         for name, split in (("training", self.train), ("test", self.test), ("validation", self.validation)):
@@ -193,6 +195,16 @@ class Dataset:
         mean, deviation = pixels.mean(0).round(1), np.maximum(pixels.std(0).round(1), 1.0)
         shape = (height, width, channels)
         return cls(train, test, tuple(class_names), shape, tuple(mean.tolist()), tuple(deviation.tolist()), validation)
+
+
+def other_labels(seeds: Sequence[int], dataset: Dataset, title: str) -> str | None:
+    """The objection to what has learned from the labels that other `seeds` have kept or changed."""
+    if dataset.label_seed is None or not (others := set(seeds) - {dataset.label_seed}):
+        return None
+    return (
+        f"{title} has learned from the labels that the seed {min(others)} kept or changed, and would pass on labels "
+        f"that this run must not have. Set label_seed={min(others)}, or train it again with this run's labels."
+    )
 
 
 def _checksums(images: np.ndarray) -> np.ndarray:

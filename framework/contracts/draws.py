@@ -66,11 +66,9 @@ class Draws:
         return self.integers(2, below=tf.int32.max)
 
     def subset(self, images: np.ndarray) -> "Draws":
-        """The draws of some of the images, by their places here. They are independent of all others."""
+        """For some of the images, by their places here, the numbers that they would get from the next calls here."""
         fields = (None if each is None else tf.gather(each, images) for each in (self.indices, self.visits))
-        self._calls += 1
-        key = stream_key(self._key + self._calls, Stream.AUGMENTATION)
-        return Draws(key, self._step, tf.gather(self._places, images), self._total, *fields)
+        return Draws(self._key + self._calls, self._step, tf.gather(self._places, images), self._total, *fields)
 
     def _next_seed(self) -> tf.Tensor:
         self._calls += 1

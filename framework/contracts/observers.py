@@ -23,11 +23,14 @@ class Probe(Protocol):
 
     weights: np.ndarray
 
-    def loss(self, rows: np.ndarray, at: np.ndarray | None = None) -> float: ...
+    def loss(self, rows: np.ndarray, at: np.ndarray | None = None) -> float:
+        """The mean over the rows."""
 
-    def gradient(self, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray: ...
+    def gradient(self, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
+        """The gradient of that loss."""
 
-    def hessian_times(self, rows: np.ndarray, vector: np.ndarray, at: np.ndarray | None = None) -> np.ndarray: ...
+    def hessian_times(self, rows: np.ndarray, vector: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
+        """The product of its Hessian and `vector`."""
 
 
 def _nothing(*_: Any) -> Mapping[str, Any]:

@@ -22,7 +22,8 @@ from ..base.errors import InputError
 from ..base.files import digest, read_json, write_json
 from ..base.versions import BANK
 from ..contracts import Dataset
-from .guesses import Guesses
+from ..contracts.datasets import other_labels
+from .guesses import STRETCH_ROWS, Guesses
 
 MAGIC = b"STILLHOUSE-BANK\n"
 PIECE_BYTES = 32 << 20
@@ -35,11 +36,13 @@ def npy_header(shape: tuple[int, int, int], dtype: str) -> bytes:
     return header.getvalue()
 
 
-def trailer(dataset: Dataset, logits_sha256: str, teachers: list[str], trained_on: np.ndarray) -> bytes:
+def trailer(
+    dataset: Dataset, logits_sha256: str, teachers: list[str], trained_on: np.ndarray, label_seeds: list[int]
+) -> bytes:
     """It has a bit for each row, which is set if a teacher is known to have trained on that image."""
     seen = np.packbits(np.isin(dataset.train.checksums, trained_on)).tobytes().hex() if len(trained_on) else ""
     fields = {"dataset": dataset.train.fingerprint, "logits_sha256": logits_sha256, "teachers": teachers}
-    text = json.dumps(BANK.stamp(fields | {"trained_on": seen})).encode()
+    text = json.dumps(BANK.stamp(fields | {"trained_on": seen, "label_seeds": label_seeds})).encode()
     return text + _ENDING.pack(len(text), MAGIC)
 
 
@@ -66,6 +69,8 @@ class Bank:
             )
         if self._header and self._header["dataset"] != dataset.train.fingerprint:
             raise self._refusal("was made for another dataset, or for this one in another order")
+        # To the labels that its teachers have learned from.
+        self.objection = other_labels((self._header or {}).get("label_seeds", ()), dataset, f"the bank {path}")
         self.count: int = self._logits.shape[2]
         if scan:
             self.fingerprint = self._cached_scan()
@@ -109,7 +114,8 @@ class Bank:
         rows = self._dataset.train.labelled(np.arange(len(self._logits)))
         labels, classes = self._dataset.train.labels[rows], self._dataset.classes
         teachers = (Guesses(top, labels, classes) for top in np.concatenate(tops)[rows].T)
-        if len(rows) and not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced(rows)):
+        can_tell = len(rows) >= min(STRETCH_ROWS, len(self._logits))
+        if can_tell and not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced(rows)):
             raise self._refusal(f"agrees with the labels on {share}, so those belong to other images or another order")
         return hasher.hexdigest()
 
@@ -153,4 +159,7 @@ def _parse_trailer(rest: bytes) -> dict[str, Any] | None:
         raise ValueError("its ending is damaged")
     header = json.loads(text)
     seen = np.unpackbits(np.frombuffer(bytes.fromhex(header.get("trained_on", "")), np.uint8))
-    return {key: header[key] for key in ("format_version", "dataset", "logits_sha256")} | {"seen": seen.nonzero()[0]}
+    return {key: header[key] for key in ("format_version", "dataset", "logits_sha256")} | {
+        "seen": seen.nonzero()[0],
+        "label_seeds": header.get("label_seeds", []),
+    }

@@ -16,6 +16,7 @@ from ..contracts import Dataset, Draws, Plan, Stream, Teacher, stream_key
 from ..hardware.cluster import Cluster
 from .images import process_images
 from .order import Order
+from .subsets import spread
 from .views import Views
 
 
@@ -91,20 +92,20 @@ class Batches:
 
     def at(self, step: int) -> list[Share]:
         """A share for each local device, already on it."""
-        first_replica = self.cluster.index * len(self.cluster.devices)
-        return [
-            self._share(step, replica, device) for replica, device in enumerate(self.cluster.devices, first_replica)
-        ]
+        rows = self._order(step // self.plan.steps_per_epoch)
+        replicas = enumerate(self.cluster.devices, self.cluster.index * len(self.cluster.devices))
+        return [self._share(rows, step, replica, device) for replica, device in replicas]
 
     def views_of(self, epoch: int) -> Iterator[tf.Tensor]:
         """The student's micro-batches in an epoch, whichever worker they belong to."""
         steps = range(epoch * self.plan.steps_per_epoch, (epoch + 1) * self.plan.steps_per_epoch)
+        rows = self._order(epoch)[: len(steps) * self.plan.batch_size]
+        rows = spread(rows, len(rows)) if self.order.sampler else rows  # Its first rows may be a kind of their own.
         for step, replica in itertools.product(steps, range(self.cluster.replicas)):
-            yield from self._share(step, replica, self.cluster.devices[0]).images
+            yield from self._share(rows, step, replica, self.cluster.devices[0]).images
 
-    def _share(self, step: int, replica: int, device: str) -> Share:
-        epoch, step_in_epoch = divmod(step, self.plan.steps_per_epoch)
-        batch = self._order(epoch)[step_in_epoch * self.plan.batch_size :][: self.plan.batch_size].copy()
+    def _share(self, epochs_rows: np.ndarray, step: int, replica: int, device: str) -> Share:
+        batch = epochs_rows[step % self.plan.steps_per_epoch * self.plan.batch_size :][: self.plan.batch_size].copy()
         indices = batch[replica * self._share_size :][: self._share_size].copy()
         labels = self.dataset.train.labels[indices]
         stored = self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)

@@ -35,8 +35,9 @@ class Order:
     def _checked(self, rows: np.ndarray, is_trained_on: np.ndarray, epoch: int) -> np.ndarray:
         are_rows = rows.ndim == 1 and rows.dtype.kind in "iu" and np.all((rows >= 0) & (rows < len(self.split)))
         if not are_rows or not is_trained_on[rows].all() or not len(usable := self._usable(rows)):
+            also = ", with a labelled one among them" * (len(self._usable(self.rows)) < len(self.rows))
             raise InputError(
                 f"for epoch {epoch}, the sampler gives {np.array2string(rows, threshold=6)}. Give one or more "
-                f"{'labelled ' * self.labels_only}rows, all from rows.train: the others are not for training."
+                f"numbers from rows.train{also}."
             )
         return usable

@@ -23,6 +23,9 @@ def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
     """Holds out a fraction or a count, the same images for every seed, then takes one share of every class."""
     held_out = _held_out_rows(split, holdout)
     rest = np.delete(np.arange(len(split)), held_out)
+    if len(held_out):  # A pool of unlabelled images often has the labelled ones again.
+        is_copy = np.isin(split.checksums[rest], split.checksums[held_out])
+        rest = rest[~is_copy | (split.labels[rest] != UNLABELLED)]
     if train_examples > len(rest):
         raise InputError(f"train_examples is {train_examples}, but there are only {len(rest)}. Lower it, or set 0.")
     labels = split.labels[rest] - UNLABELLED  # The unlabelled count as one more class.

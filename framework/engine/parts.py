@@ -62,10 +62,13 @@ class Parts:
             return {}
         vectors = dict(zip(self._terms, tf.split(parts, len(self._terms)), strict=True))
         vectors[REST] = whole - tf.add_n(list(vectors.values()))
-        return {
-            part: [
-                g if reaches else None
-                for g, reaches in zip(self._weights.unpack(own), self._reached[part], strict=True)
-            ]
-            for part, own in vectors.items()
-        }
+        found: dict[str, list[tf.Tensor | None]] = {}
+        for part, vector in vectors.items():
+            pairs = zip(self._weights.unpack(vector), self._reached[part], strict=True)
+            found[part] = [gradient if reaches else None for gradient, reaches in pairs]
+        # What a hook has added to the gradient is in the rest. Where there is none, it must not be lost.
+        for place, remainder in enumerate(self._weights.unpack(vectors[REST])):
+            owners = [gradients for gradients in found.values() if gradients[place] is not None]
+            if owners and found[REST][place] is None:
+                owners[0][place] += remainder
+        return found

@@ -121,8 +121,11 @@ class Step:
         teacher, count = self.store.read_teacher(state), share.numbers.shape[0]
 
         def results_of(index: int | tf.Tensor) -> tf.Tensor:
-            own = (each[index] for each in share[:-1])
-            batch = MicroBatch._make([*own, share.indices[replica * count + index], clock.epoch])
+            own = {
+                name: getattr(share, name)[index] for name in ("images", "teacher_images", "labels", "stored", "seeds")
+            }
+            indices = share.indices[replica * count + index]
+            batch = MicroBatch(**own, number=share.numbers[index], indices=indices, epoch=clock.epoch)
             return self._compiled_micro_batch(state, teacher, tables, batch, clock)
 
         if count == 1:

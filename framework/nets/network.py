@@ -36,7 +36,7 @@ class Network:
     def __init__(self, model: keras.Model, image_shape: Sequence[int] | None = None) -> None:
         self.model, self._image_shape = model, image_shape
         if image_shape:
-            take_any_size(model)
+            _take_any_size(model)
         self._weights, self._statistics = model.trainable_weights, model.non_trainable_weights
         stored = {id(variable) for variable in model.weights}
         # The state of dropout and its kin is derived from the step, and never averaged or saved.
@@ -146,7 +146,7 @@ class Network:
         return count_macs(self._traced(image_shape).graph)
 
 
-def take_any_size(model: keras.Layer) -> None:
+def _take_any_size(model: keras.Layer) -> None:
     """Turns off Keras' check of the inputs against those that a model was built for. Its config stays as it is."""
     for each in (model, *all_layers(model)):
         if isinstance(each, keras.Model):

@@ -1,5 +1,6 @@
 """Showing a network images of the size that it was made for."""
 
+import functools
 from collections.abc import Callable
 
 import keras
@@ -35,5 +36,7 @@ def resizer(source: Shape, target: Shape) -> Callable[[tf.Tensor], tf.Tensor]:
     return resize
 
 
+@functools.cache
 def _interpolation(old: int, new: int) -> np.ndarray:
-    return tf.image.resize(np.eye(old, dtype=np.float32)[..., None], (new, old), antialias=True).numpy()[..., 0]
+    with tf.init_scope():
+        return tf.image.resize(np.eye(old, dtype=np.float32)[..., None], (new, old), antialias=True).numpy()[..., 0]

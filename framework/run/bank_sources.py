@@ -1,7 +1,7 @@
 """What a bank can be made from: a stored network, or any function from pixels to logits."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
     title: str
     objection: str | None = None
     trained_on: np.ndarray = np.zeros(0, np.uint64)
+    label_seeds: Sequence[int] = ()
 
 
 def load_source(inference: Inference, source: BankSource, classes: Classes) -> Loaded:
@@ -40,7 +41,9 @@ def load_source(inference: Inference, source: BankSource, classes: Classes) -> L
     def classify(images: tf.Tensor, device: int) -> np.ndarray:
         return np.asarray(teacher.classes.select(plain(teacher.resize(images), device)))
 
-    return Loaded(classify, teacher.fingerprint, teacher.title, teacher.objection, teacher.trained_on)
+    return Loaded(
+        classify, teacher.fingerprint, teacher.title, teacher.objection, teacher.trained_on, teacher.label_seeds
+    )
 
 
 def _from_function(inference: Inference, function: Callable[[np.ndarray], Any], classes: Classes) -> Loaded:

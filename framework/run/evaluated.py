@@ -22,6 +22,8 @@ class EvaluatedArrays:
         networks = {"": self._student} | {name: Network(loss.modules[name]) for name in loss.classifiers}
         self._batches, self._store = experiment.batches, store
         self._estimators = {name: Estimator(network) for name, network in networks.items()}
+        # Whether the latest weights are other than the trained ones.
+        self.are_the_optimizers = False
         self._step, self._latest = 0, dict[str, Arrays]()
 
     def __call__(self, groups: dict[str, Arrays], step: int) -> dict[str, Arrays]:
@@ -29,7 +31,7 @@ class EvaluatedArrays:
         if step != self._step:
             moved = self._store.evaluated_weights(groups)
             groups = groups | {name: groups[name] | arrays for name, arrays in moved.items() if arrays}
-            is_moved = any(moved.values())
+            is_moved = self.are_the_optimizers = any(moved.values())
             # The weights have learned to expect the statistics of augmented views, which can be far from the images'.
             views = functools.partial(self._batches.views_of, (step - 1) // self._batches.plan.steps_per_epoch)
 

@@ -17,8 +17,9 @@ from ..config.options import NestedExperiment, Section
 from ..config.reads import Reads
 from ..config.registry import Plugin, find
 from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user
-from ..config.settings import INHERITED, Settings
+from ..config.settings import INHERITED, Settings, seed_of_labels
 from ..contracts import Augmentation, Dataset, Loss, Optimizer, Plan, Schedule, Split, Teacher, Tracker
+from ..contracts.datasets import other_labels
 from ..data.batches import Batches
 from ..data.labels import Relabelled
 from ..data.leaks import refuse_seen, without_copies
@@ -35,7 +36,7 @@ from ..hardware.cluster import join_cluster
 from ..hardware.devices import configure_kernels
 from ..nets.building import building, own_seed
 from ..nets.features import freeze, layers_by_path
-from ..nets.network import Network, take_any_size
+from ..nets.network import Network
 from ..nets.precision import pinned_layers
 from ..storage.fitting import Start
 from ..storage.identity.code import plugin_digest, whole_code
@@ -113,11 +114,13 @@ class Experiment:
         if self.begun:
             return
         starts = self._starts(is_trained)
-        for objection in filter(None, [*self.dataset.objections, *(start.objection for start in starts)]):
-            raise InputError(objection)
+        for cause in filter(None, [*self.dataset.objections, *(start.objection for start in starts)]):
+            raise InputError(cause)
         for start in starts:
             if is_trained:
                 refuse_unfinished(start.stored)
+                if objection := other_labels(start.stored.origin.label_seeds, self.dataset, start.title):
+                    raise InputError(objection)
             if not start.stored.origin.is_ours and len(self.labelled_rows) and (fitted := start.with_own_head):
                 vet_pixels(self.inference, self.labelled_rows, Network(fitted), start.title)
         for title, seen in self._seen_by_others(is_trained).items():
@@ -152,9 +155,9 @@ class Experiment:
     @cached_property
     def dataset(self) -> Dataset:
         stored, reported = self.stored_dataset, self.begun and self.begun.identity.fingerprints["test_data"]
-        if (seed := self.settings.seed_of_labels) is not None:
+        if (seed := seed_of_labels(self.config)) is not None:
             changes = self.settings.labels_per_class, self.settings.label_noise, seed
-            stored = dataclasses.replace(stored, train=Relabelled(stored, self.rows.train, *changes))
+            stored = dataclasses.replace(stored, train=Relabelled(stored, self.rows.train, *changes), label_seed=seed)
         if stored.validation and reported == stored.validation.fingerprint != stored.test.fingerprint:
             return dataclasses.replace(stored, test=stored.validation, validation=None)  # As the run began.
         return with_test_split(stored, self.rows.held_out) if lacks_test_split(stored) else stored
@@ -249,11 +252,14 @@ class Experiment:
             raise InputError(f"the model could not be saved after training. Give it a get_config(). {error}") from None
         if self.settings.precision != "float32" and (pinned := [layer.name for layer in pinned_layers(model)]):
             log.info("These layers have their own dtype, and stay in float32: %s.", ", ".join(pinned))
+        return self._at_train_size(model, f"the model {self.settings.model['name']}")
+
+    def _at_train_size(self, model: keras.Model, title: str) -> Network:
         if self.sizes.student is self.dataset:
             return Network(model)
         network = Network(model, self.sizes.student.image_shape)
         with within(f"train_size={self.settings.train_size}, which needs a model that pools over any size"):
-            check_fits(model, self.sizes.student, f"the model {self.settings.model['name']}")
+            check_fits(model, self.sizes.student, title)
         return network
 
     @cached_property
@@ -292,12 +298,15 @@ class Experiment:
     @cached_property
     def objective(self) -> Objective:
         parts = self.student, self.loss, self.training_teacher, self.plan, self.micro_batch_size, self.sizes.student
-        for module in self.loss.modules.values() if self.settings.train_size else ():
-            take_any_size(module)
+        for name in self.loss.classifiers if self.settings.train_size else ():
+            self._at_train_size(self.loss.modules[name], f"the loss's {name}")
         seed = own_seed(self.settings.seed, "the loss's first call")
         with within(f"the loss {self.settings.loss['name']}"), building(self.settings.seed, seed):
-            if not len(self.labelled_rows) and self.loss.labels_only:
-                raise InputError("it needs labels, and no training example has one. Choose a loss with a teacher.")
+            knows_classes = self._starts(is_trained=True) or (
+                (teacher := self.training_teacher) and not teacher.follows
+            )
+            if not len(self.labelled_rows) and (self.loss.labels_only or not knows_classes):
+                raise InputError("it needs labels, and no training example has one. Distil from a trained teacher.")
             return Objective(*parts, has_unlabelled=len(self.labelled_rows) < len(self.rows.train))
 
     @property
@@ -379,7 +388,8 @@ class Experiment:
                 "with. Turn that evaluator off for this loss."
             )
         landscape = Landscape(self.inference, self.student, min(self.settings.eval_batch_size, MAX_PROBED_AT_ONCE))
-        parts = self.validation_split, evaluators, teacher, self.teacher_inference, landscape
+        for_teacher = self.teacher_inference if self.settings.teacher_size else self.inference
+        parts = self.validation_split, evaluators, teacher, for_teacher, landscape
         return Evaluation(self.inference, self.student, *parts)
 
     def evaluate(
@@ -477,7 +487,7 @@ class Experiment:
                     options[name] = self._build(inner.kind, options[name], place)
             elif option.mark(NestedExperiment):
                 # With labels by its own seed, a teacher would pass on labels that the student must not have.
-                inherited = {own: self.config[own] for own in INHERITED} | {"label_seed": self.settings.seed_of_labels}
+                inherited = {own: self.config[own] for own in INHERITED} | {"label_seed": seed_of_labels(self.config)}
                 options[name] = self._like(options[name] | inherited)
         provided = {need: getattr(self, need) for need in plugin.needs}
         if "dataset" in provided and kind in SIZE_OF_KIND:

@@ -196,7 +196,8 @@ class Loop:
             arrays = groups["model"], groups.get("ema"), groups.get("teacher")
             result = self._experiment.evaluate(*arrays, others, is_interim=progress.step < self._plan.total_steps)
             has_improved = result.get("validation_accuracy", 1) > (progress.best or {}).get("validation_accuracy", -1)
-            stale_epochs = 0 if has_improved else progress.stale_epochs + 1
+            awaits_average = self._experiment.optimizer.evaluated and not self._evaluated.are_the_optimizers
+            stale_epochs = 0 if has_improved or awaits_average else progress.stale_epochs + 1
             if self._is_out_of_patience(stale_epochs) and progress.step < self._plan.total_steps:
                 log.info("The validation accuracy has not risen for %d epoch(s), so the run ends.", stale_epochs)
                 result = self._experiment.evaluate(*arrays, others)
@@ -205,6 +206,8 @@ class Loop:
         numbers = {key: value for key, value in result.items() if not isinstance(value, list)}
         if not all(map(math.isfinite, numbers.values())):
             self._diverge(progress.step, "evaluation loss")
+        if self._is_out_of_patience(stale_epochs) and self._last_line[0] < progress.step:
+            self._log()
         self._report("eval", numbers)
         progress.latest, progress.stale_epochs = result | {"step": progress.step}, stale_epochs
         if result.get("validation_accuracy", math.inf) >= (progress.best or {}).get("validation_accuracy", 0):

@@ -94,7 +94,7 @@ def make_bank(
         raise InputError(f"{output} exists, and is no bank that Stillhouse made. Choose another output.")
     if not paths:
         raise InputError("a bank needs a teacher, and none was given. List networks or functions.")
-    classifiers, digests, titles, objections, seen = zip(
+    classifiers, digests, titles, objections, seen, seeds = zip(
         *(load_source(experiment.inference, each, classes) for each in paths), strict=True
     )
     if scan != "off":
@@ -126,7 +126,9 @@ def make_bank(
                     os.fsync(file.fileno())
             file.seek(len(header))
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
-            file.write(trailer(experiment.dataset, checksum, list(digests), np.concatenate(seen)))
+            file.write(
+                trailer(experiment.dataset, checksum, list(digests), np.concatenate(seen), sorted(set().union(*seeds)))
+            )
         sync(partial)
         partial.replace(output)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..base.console import log, progress
 from ..base.errors import InputError
-from ..contracts import Dataset, Teacher, TeacherOutputs, Vetting
+from ..contracts import UNLABELLED, Dataset, Teacher, TeacherOutputs, Vetting
 from ..data.guesses import Guesses
 from ..data.subsets import spread
 from ..engine.evaluators import Classifier
@@ -52,13 +52,19 @@ class Sample:
         )
 
     def best_first(self) -> list[int]:
-        """By accuracy, and in a tie by loss."""
+        """By accuracy, and in a tie by loss. Few or noisy labels decide only against a first that is far behind."""
         losses = [scores(each, self._labels)[:, 0].mean() for each in np.moveaxis(self._logits, -1, 0)]
-        return np.lexsort([losses, [-each.accuracy for each in self.guesses]]).tolist()
+        order, dataset = (
+            np.lexsort([losses, [-each.accuracy for each in self.guesses]]).tolist(),
+            self._inference.dataset,
+        )
+        are_poor = dataset.label_seed is not None or (len(self._rows) < EXAMPLES and UNLABELLED in dataset.train.labels)
+        return sorted(order) if are_poor and not self.guesses[0].is_far_behind(self.guesses[order[0]].top) else order
 
     def vet_teachers(self, vetting: Vetting, switch: str, is_begun: bool = False) -> list[float]:
         """Returns their accuracies. A run that `is_begun` is stopped only by a teacher's classes in another order."""
-        remedy = f"If the teacher is meant to be so, turn this check off with {switch}."
+        also = " or label_noise leaves too few labels right" * (self._inference.dataset.label_seed is not None)
+        remedy = f"If the teacher is meant to be so{also}, turn this check off with {switch}."
         for objection in () if is_begun else vetting.objections:
             raise InputError(f"{objection} {remedy}")
         if not self.guesses:

@@ -13,6 +13,7 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..base.private_apis import graph_of
 from ..contracts import Dataset, Tensors
+from ..contracts.datasets import other_labels
 from ..nets.channels import mixing_kernel
 from ..nets.class_names import check_count, conflict, listed, match_by_name
 from ..nets.groups import Groups
@@ -89,7 +90,9 @@ class TeacherNetwork:
             f"{self.title} has other class names: {self.classes.objection}. For each of the dataset's classes, list "
             "the teacher's in teacher.classes, or in a bank's --classes."
         )
-        self.resize = resizer(dataset.image_shape, shape)
+        self.objection = self.objection or other_labels(model.origin.label_seeds, dataset, self.title)
+        self.label_seeds = model.origin.label_seeds
+        self.resize = lambda images: resizer(tuple(images.shape[1:]), shape)(images)
         self.fingerprint = network_digest(model)
         if shape != dataset.image_shape:
             log.info("The images are resized from %s to %s for %s.", dataset.image_shape, shape, self.title)

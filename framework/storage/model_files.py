@@ -21,6 +21,7 @@ from ..base.private_apis import all_layers, fresh_names
 from ..config.discovery import load_plugins
 from ..config.options import scheme_of
 from ..config.registry import plugins_of
+from ..config.settings import seed_of_labels
 from ..contracts import Dataset, Split
 from ..nets.network import Network, after_assigning
 from ..nets.precision import mark_as_loaded
@@ -48,12 +49,16 @@ class Origin:
         """Whether a run has trained it, and so on pixels from 0 to 255."""
         return bool(self.run or "trained_on" in self.notes)
 
+    @property
+    def label_seeds(self) -> list[int]:
+        return [seed for seed in [self.notes.get("label_seed")] if seed is not None]
+
     @cached_property
     def notes(self) -> dict[str, Any]:
-        """Its `reading`, and in hexadecimal the checksums that it is `trained_on`, as far as those are known."""
+        """Its `reading`, its `label_seed` and in hexadecimal the checksums that it is `trained_on`, if known."""
         if (run := self.run) and run.config_file.is_file():
             seen = {"trained_on": run.recorded_checksums().tobytes().hex()} if run.trained_on_file.is_file() else {}
-            return {"reading": run.reading()} | seen
+            return {"reading": run.reading(), "label_seed": seed_of_labels(run.config())} | seen
         with contextlib.suppress(OSError, KeyError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as file:
             return json.loads(file.open(METADATA).read(8 * MAX_CONFIG_BYTES))["stillhouse"]
         return {}

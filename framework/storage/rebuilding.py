@@ -43,7 +43,7 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
 
 def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence[int] | None = None) -> keras.Model:
     """`model` with heads for this many classes: fresh ones, or ones made of the outputs that are `kept`."""
-    heads = _heads(model)
+    heads = heads_of(model)
     for head in heads:
         if type(head) not in (keras.layers.Dense, keras.layers.Conv2D):
             raise InputError(
@@ -151,15 +151,15 @@ def _entry_of(layer: keras.Layer, model: keras.Model, config: Config) -> Config:
     return config
 
 
-def _heads(layer: keras.Layer) -> list[keras.Layer]:
+def heads_of(layer: keras.Layer) -> list[keras.Layer]:
     """The last layer with weights on each way to the output."""
     if not (graph := graph_of(layer)):
         inner = [each for each in getattr(layer, "layers", ()) if each.weights]
-        return _heads(inner[-1]) if inner else [layer]
+        return heads_of(inner[-1]) if inner else [layer]
     wanted, heads = set(map(id, graph[0].outputs)), []
     for node in (node for node in reversed(graph[1]) if wanted & set(map(id, node.outputs))):
         if getattr(node.operation, "weights", None):
-            heads += _heads(node.operation)
+            heads += heads_of(node.operation)
         else:
             wanted |= set(map(id, node.input_tensors))
     return heads

@@ -40,13 +40,13 @@ def _autocontrast(images: tf.Tensor, _levels: tf.Tensor) -> tf.Tensor:
 def _equalize(images: tf.Tensor, _levels: tf.Tensor) -> tf.Tensor:
     """Flattens each channel's histogram by Pillow's rule."""
     _, height, width, channels = images.shape
-    planes = tf.reshape(tf.transpose(tf.cast(tf.round(images), tf.int32), [0, 3, 1, 2]), [-1, height * width])
+    planes = tf.reshape(tf.cast(tf.round(tf.transpose(images, [0, 3, 1, 2])), tf.int32), [-1, height * width])
     bins = planes + 256 * tf.range(tf.shape(planes)[0])[:, None]
     counts = tf.reshape(tf.math.unsorted_segment_sum(tf.ones_like(bins), bins, 256 * tf.shape(planes)[0]), [-1, 256])
     step = tf.reduce_sum(tf.cast(planes < tf.reduce_max(planes, 1, keepdims=True), tf.int32), 1, keepdims=True) // 255
     table = tf.minimum((tf.cumsum(counts, 1, exclusive=True) + step // 2) // tf.maximum(step, 1), 255)
     planes = tf.where(step > 0, tf.gather(tf.reshape(table, [-1]), bins), planes)
-    return tf.cast(tf.transpose(tf.reshape(planes, [-1, channels, height, width]), [0, 2, 3, 1]), tf.float32)
+    return tf.transpose(tf.reshape(tf.cast(planes, tf.float32), [-1, channels, height, width]), [0, 2, 3, 1])
 
 
 def _solarize(images: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:

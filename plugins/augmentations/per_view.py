@@ -11,8 +11,8 @@ def per_view(
     dataset: Dataset,
     plan: Plan,
     *,
-    first: Annotated[Augmentation, Section("augmentation", "crop_flip")],
-    others: Annotated[Augmentation, Section("augmentation", "crop_flip")],
+    first: Annotated[Augmentation, Section("augmentation")],
+    others: Annotated[Augmentation, Section("augmentation")],
 ) -> Augmentation:
     """One augmentation for each example's first view and another for the rest, such as a weak and a strong one."""
     if plan.views < 2:
@@ -24,10 +24,11 @@ def per_view(
         places = np.arange(images.shape[0]).reshape(-1, plan.views)
 
         def views_by(augmentation: Augmentation, own: np.ndarray) -> tf.Tensor:
-            given = tf.gather(images, own)
-            views = augmentation.apply(
-                given if augmentation.decodes else as_evaluated(dataset, given), draws.subset(own)
-            )
+            given, own_draws = tf.gather(images, own), draws.subset(own)
+            # Each augmentation counts only its own views of an example.
+            epoch, view = tf.gather(draws.visits, own) // plan.views, own % plan.views
+            own_draws.visits = epoch * (len(own) // len(places)) + tf.maximum(view - 1, 0)
+            views = augmentation.apply(given if augmentation.decodes else as_evaluated(dataset, given), own_draws)
             return tf.ensure_shape(tf.cast(views, tf.float32), [None, *dataset.image_shape])
 
         firsts, rest = places[:, 0], places[:, 1:].ravel()

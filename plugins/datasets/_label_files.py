@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -63,7 +64,7 @@ class Examples(NamedTuple):
     @property
     def all_differ(self) -> bool:
         """As captions and row numbers do, and classes do not."""
-        return len(set(self.classes) - {""}) == len(self.classes) > 2
+        return len(set(self.classes) - {""}) == sum(map(bool, self.classes)) > 2
 
 
 class Columns(NamedTuple):
@@ -132,7 +133,7 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     flags = {at: header.cell(at) if header else str(at + 1) for at in [label_column, *one_hot] if one_hot}
     heading = _plain(header.cell(label_column)) if header and not flags else ""
     has_boxes = heading == "predictionstring"
-    width, start = len(headings or first.cells), header.line + 1 if header else first.line
+    width, start = max(len(headings or first.cells), label_column + 1), header.line + 1 if header else first.line
     classes: dict[str, str] = {}
     splits: list[str] = []
     doubtful: Row | None = None
@@ -162,6 +163,8 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
             f"{table}, line {doubtful.line}, has no label, only '{doubtful.cell(label_column)}'. Give it one, or "
             "empty the cell if the image is unlabelled."
         )
+    if not all(classes.values()) and all(re.fullmatch(r"(-?\d+\.0)?", label) for label in classes.values()):
+        classes = {file: label[:-2] for file, label in classes.items()}  # pandas makes floats of a column with gaps.
     chosen = (repr(header.cell(column)) if header else column + 1 for column in (file_column, label_column))
     log.info("%s: files are in column %s, and labels in column %s%s.", table, *chosen, " and on, one-hot" * bool(flags))
     return Examples(table, list(classes), list(classes.values()), heading, splits)
@@ -187,18 +190,20 @@ def read_rows(table: Path, delimiter: str, strict: bool = False) -> Iterator[Row
 
 
 def _json_rows(lines: Iterable[str], table: Path) -> Iterator[tuple[int, list[str]]]:
-    """The first record's keys as a header, then each record's values."""
-    keys: list[str] = []
-    for number, line in (each for each in enumerate(lines, 1) if each[1].strip()):
+    """The keys of the first records as a header, then each record's values."""
+
+    def parsed(number: int, line: str) -> tuple[int, dict[str, object]]:
         try:
-            record = {
-                key: own[0] if type(own) is list and len(own) == 1 else own for key, own in json.loads(line).items()
-            }
+            items = json.loads(line).items()
         except (ValueError, AttributeError):
             raise InputError(f"{table}, line {number}, is not a JSON object. Write one on each line.") from None
-        if not keys:
-            yield 0, (keys := list(record))
-        cells = (record.get(key) for key in keys)
+        return number, {key: own[0] if type(own) is list and len(own) == 1 else own for key, own in items}
+
+    records = (parsed(*each) for each in enumerate(lines, 1) if each[1].strip())
+    head = list(itertools.islice(records, HEAD_ROWS))
+    yield 0, (keys := list({key: None for _, record in head for key in record}))
+    for number, record in itertools.chain(head, records):
+        cells = map(record.get, keys)
         yield number, ["" if own is None else own if isinstance(own, str) else json.dumps(own) for own in cells]
 
 
@@ -272,7 +277,8 @@ def _choose_columns(
     table: Path, headings: list[str], rows: list[Row], images: ImageNames, columns: Columns, split_column: int | None
 ) -> tuple[int, list[int], list[str]]:
     """That of the files, and that of the labels or else the one-hot ones with their two marks, the hot one first."""
-    plain, shown, first = [_plain(heading) for heading in headings], headings or rows[0].cells, rows[0]
+    first = next((row for row in rows if headings or row.filled > 1), rows[0])
+    plain, shown = [_plain(heading) for heading in headings], headings or first.cells
     # A column without a heading is a spreadsheet's margin, or the row numbers that pandas writes.
     used = [column for column, cell in enumerate(shown) if cell]
 

@@ -119,9 +119,12 @@ def _is_one_hot(labels: np.ndarray) -> bool:
 def _texts(labels: np.ndarray) -> list[str] | None:
     if labels.dtype.kind not in "US" or labels.shape[1:] not in ((), (1,)):
         return None
-    return [
-        text.decode(errors="backslashreplace") if isinstance(text, bytes) else text for text in labels.ravel().tolist()
+    texts = [
+        each.decode(errors="backslashreplace") if isinstance(each, bytes) else each for each in labels.ravel().tolist()
     ]
+    # Among numbers it is a class, as in a label file. Among names it is scikit-learn's mark, turned into text.
+    are_names = not all(re.fullmatch(r"[-+.\d]*", text) for text in set(texts))
+    return ["" if are_names and text == str(UNLABELLED) else text for text in texts]
 
 
 def _stated_classes(labels: np.ndarray, path: Path, joined_labels: bool) -> dict[str, int]:

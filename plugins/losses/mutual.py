@@ -70,7 +70,8 @@ def mutual(
 
 def _afresh(layer: keras.Layer) -> keras.Layer:
     """A copy with new weights. A frozen layer keeps its own, since it could never learn any."""
-    if isinstance(layer, keras.layers.Lambda):  # It has no weights, and Keras will not make one from its config.
+    # These have no weights, and Keras will not make a Lambda from its config.
+    if isinstance(layer, keras.layers.Lambda) or not isinstance(layer, keras.Layer):
         return layer
     if isinstance(layer, keras.Model) and hasattr(layer, "inputs"):
         return keras.models.clone_model(layer, clone_function=_afresh)

@@ -33,12 +33,11 @@ def weighted_sum(
             for part, loss in parts.items()
             for name, term in loss.terms(_as_seen_by(f"{part}.", batch)).items()
         }
-        # So that an optimizer finds the labels' terms by one name.
-        named |= {
-            f"{part}.ce": named[f"{part}.loss"]
-            for part, loss in parts.items()
-            if loss.labels_only and f"{part}.ce" not in named
-        }
+        for part in (part for part, loss in parts.items() if loss.labels_only):
+            if not any(name.startswith(f"{part}.") and name.endswith((".ce", "_ce")) for name in named):
+                named[f"{part}.ce"] = named[f"{part}.loss"]  # So that an optimizer finds the labels' terms by one name.
+            # The other part may have asked for unlabelled examples.
+            named[f"{part}.loss"] = tf.where(tf.reduce_any(batch.labels > 0, 1), named[f"{part}.loss"], 0.0)
         return {"loss": first_weight * named["first.loss"] + second_weight * named["second.loss"], **named}
 
     return Loss(

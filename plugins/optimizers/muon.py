@@ -16,6 +16,7 @@ from framework import (
     Section,
     Tensors,
     Update,
+    heads_of,
     register,
 )
 
@@ -48,8 +49,8 @@ def muon(
         w -= lr * (sqrt(max(1, outputs / inputs)) * O(g + momentum * v) + weight_decay * w)
 
     With `normalise`, as in airbench, w is scaled to a norm of sqrt(outputs) before it moves by -lr * O(...), and
-    does not decay. A hidden kernel is a weight named `kernel`, other than a depthwise one and the last of the model
-    or of a loss's module. The other weights are left to `base`, at `base_rate` times the learning rate. Every
+    does not decay. A hidden kernel is a weight named `kernel`, other than a depthwise one, a head's and the last
+    of a loss's module. The other weights are left to `base`, at `base_rate` times the learning rate. Every
     iteration multiplies the rounding errors in a gradient of low rank by 3.4, so hardware splits agree less closely.
     """
     refuse_averaging(base, "muon")
@@ -58,9 +59,12 @@ def muon(
     if _has_frozen_classifier(student):
         last_kernels.pop("model", None)
 
+    of_heads = {id(weight) for head in heads_of(student.model) if hasattr(head, "kernel") for weight in head.weights}
+    spared = {place for place, weight in enumerate(student.model.trainable_weights) if id(weight) in of_heads}
+
     def hidden(weights: Tensors) -> list[int]:
         matrices = [place for place in kernels if len(weights[place].shape) > 1 and weights[place].shape[-1] > 1]
-        return [place for place in matrices if place not in last_kernels.values()]
+        return [place for place in matrices if place not in {*last_kernels.values(), *spared}]
 
     def init(weights: Tensors) -> Tensors:
         if not hidden(weights):

@@ -51,5 +51,5 @@ def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: Annotated[bool, 
     teacher.trained_on = teacher.bank.trained_on
     if scan:
         titles = [f"teacher {number} of the bank {path}" for number in range(teacher.count)]
-        teacher.vetting = Vetting(titles)
+        teacher.vetting = Vetting(titles, objections=list(filter(None, [teacher.bank.objection])))
     return teacher

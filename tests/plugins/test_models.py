@@ -166,3 +166,12 @@ def test_stochastic_depth_drops_whole_examples_at_its_rate():
     ).logits.numpy()
     assert np.all(kept == kept[:, :1]) and np.unique(kept) == pytest.approx([0, 4 / 3])
     assert np.mean(kept == 0) == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_transformer_has_a_peer_and_muon_spares_both_of_its_heads():
+    vit = {"name": "vit", "patch": 3, "width": 8, "depth": 1, "heads": 2, "distillation_token": True}
+    framework.check(tiny(model=vit, loss="mutual"))
+    experiment = framework.Experiment(tiny(model=vit, optimizer="muon"))
+    _, velocities = experiment.optimizer.init(list(map(tf.constant, experiment.student.weights().values())))
+    assert len(velocities) == 7 and all(each.shape[-1] != 10 for each in velocities)

@@ -46,11 +46,13 @@ def collect_arms(roots: list[Path]) -> list[Arm]:
     for folder, name, state in started:
         record = _read_identity(folder)
         prints = record["fingerprints"] | record["reads"]
-        identity = record["settings"] | {what: f"#{value[:8]}" for what, value in prints.items() if value}
+        settings, cached_runs = record["settings"], record["cached_runs"]
+        if (settings.get("labels_per_class") or settings.get("label_noise")) and settings["label_seed"] is None:
+            # The labels follow the seed, and so do a cached teacher and the order of several.
+            prints, cached_runs = prints | {"teacher_order": ""}, None
+        identity = settings | {what: f"#{value[:8]}" for what, value in prints.items() if value}
         seed = identity.pop("seed")
-        # Where the labels follow the seed, each seed has a cached teacher of its own.
-        by_seed = (identity.get("labels_per_class") or identity.get("label_noise")) and identity["label_seed"] is None
-        key = digest(identity, prints, record["code"], None if by_seed else record["cached_runs"])
+        key = digest(identity, prints, record["code"], cached_runs)
         arm = arms.setdefault(key, Arm(identity, name, code=record["code"]))
         arm.name = arm.name or name
         arm.marks += marks_of(record)

@@ -246,3 +246,88 @@ def test_a_sampler_fills_the_epoch_repeats_share_their_memory_and_held_out_rows_
         framework.check(tiny(sampler="all", holdout=8))
     with refused("shuffle=false"):
         framework.check(tiny(sampler="balanced", shuffle=False))
+
+
+def test_unlabelled_copies_of_held_out_images_are_not_trained_on():
+    twice = npz(np.r_[DATA["y_train"], [-1] * 64], x_train=np.tile(DATA["x_train"], (2, 1, 1, 1)))
+    rows = Experiment(tiny(dataset=twice, holdout=16)).rows
+    assert len(rows.train) == 96 and not set(rows.train % 64) & set(rows.held_out)
+
+
+@pytest.mark.slow
+def test_nothing_passes_on_the_labels_of_another_seed():
+    few = tiny(dataset=arrays(), labels_per_class=2, epochs=4, schedule={"name": "constant", "learning_rate": 0.5})
+    framework.train(few, "first")
+    framework.make_bank(Experiment(few), "first", "bank.npy")
+    Path("copy.keras").write_bytes(Path("first/model.keras").read_bytes())
+    teachers = [{"name": "online", "sources": [each]} for each in ("first", "copy.keras")]
+    uses = [{"loss": "kd", "teacher": each} for each in (*teachers, {"name": "bank", "path": "bank.npy"})]
+    for use in (*uses, {"init_from": "first"}):
+        framework.check(few | use | {"seed": 1, "label_seed": 0})
+        with refused("Set label_seed=0"):
+            framework.check(few | use | {"seed": 1})
+
+
+def test_few_labels_move_only_a_first_teacher_that_is_far_behind():
+    data, labels = arrays(), draw(192)[1]
+
+    def order(*accuracies, seed):
+        noise = np.random.default_rng(0).random((192, len(accuracies)))
+        np.save("bank.npy", np.eye(CLASSES)[(labels[:, None] + (noise > accuracies)) % CLASSES].swapaxes(1, 2) * 5)
+        experiment = Experiment(distilling(data, path="bank.npy") | {"labels_per_class": 4, "seed": seed})
+        return experiment.identity.fingerprints["teacher_order"]
+
+    assert {order(0.89, 0.85, 0.84, seed=seed) for seed in range(5)} == {""} and order(0.3, 1.0, seed=0) == "1 0"
+
+
+def test_a_part_of_a_sum_that_needs_labels_counts_only_those():
+    def argmax(batch):
+        return {"loss": tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmax(batch.labels, 1), batch.logits[:, 0])}
+
+    register("loss", "mine")(lambda: Loss(argmax, labels_only=True))
+    for first in ("mine", "cross_entropy"):
+        loss = {"name": "sum", "first": {"name": "sum", "first": first, "second": "cross_entropy"}, "second": "kd"}
+        config = tiny(dataset=npz(HIDDEN), loss=loss, teacher=BANK | {"scan": False}, optimizer="dot", epochs=1)
+        framework.train(config, first)
+    assert logged("mine") == pytest.approx(logged("cross_entropy"))
+
+
+@pytest.mark.parametrize("methods", [{"loss": "mutual", "model": "resnet"}, {"loss": "kd", "teacher": "ema"}], ids=str)
+def test_without_labels_a_trained_network_must_teach(methods):
+    with refused(f"the loss {methods['loss']}", "needs labels"):
+        framework.check(tiny(dataset=npz(np.full(64, -1)), **methods))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.csv", "file,label\n0.png,\n1.png,0.0\n2.png,1.0\n"),
+        ("train.csv", "0.png,\n1.png,0\n2.png,1\n"),
+        ("train.csv", "0.png\n1.png,0\n2.png,1\n"),
+        ("train.jsonl", '{"file": "0.png"}\n{"file": "1.png", "label": 0}\n{"file": "2.png", "label": 1}\n'),
+    ],
+)
+def test_gaps_as_people_save_them(name, text):
+    for number in range(3):
+        put_file(f"data/train/{number}.png", encoded(picture(number)))
+    put_file(f"data/{name}", text)
+    loaded = Experiment(tiny(dataset={"name": "image_folder", "data_dir": "data"})).stored_dataset
+    assert loaded.class_names == ("0", "1") and loaded.train.labels.tolist() == [-1, 0, 1]
+
+
+def test_gaps_beside_class_folders_and_marks_among_names_are_not_passed_over():
+    section, files = folders(range(2), each=3), sorted(Path("images/train").rglob("*.png"))
+    rows = [f"{file.parent.name}/{file.name},{file.parent.name * (n % 3 > 0)}" for n, file in enumerate(files)]
+    put_file("images/train.csv", "\n".join(["file,label", *rows]))
+    with refused("train_labels"):
+        framework.check(tiny(dataset=section, batch_size=2))
+    np.savez("names.npz", x=DATA["x_train"], y=np.array(["cat", "dog", -1, -1] * 16, object).astype(str))
+    loaded = Experiment(tiny(dataset={"name": "npz", "path": "names.npz"})).stored_dataset
+    assert loaded.class_names == ("cat", "dog") and loaded.train.labels[:4].tolist() == [0, 1, -1, -1]
+
+
+def test_statistics_are_estimated_on_all_that_a_sampler_gives():
+    register("sampler", "in_order")(lambda rows: lambda epoch, random: rows.train)
+    views = [each.numpy() for each in Experiment(tiny(sampler="in_order")).batches.views_of(0)]
+    rows = [np.abs(DATA["x_train"] - image).sum((1, 2, 3)).argmin() for batch in views for image in batch]
+    assert sorted(rows) == list(range(64)) and np.mean(rows[:16]) > 20

@@ -91,9 +91,24 @@ def test_the_student_trains_at_one_size_and_is_evaluated_and_exported_at_another
         ({"train_size": 4}, "train_size=4"),
         ({"teacher_size": 12, "loss": "kd", "teacher": BANK}, "teacher_size"),
         ({"teacher_size": 12, "loss": "kd", "teacher": "ema"}, "teacher_size"),
-        ({"augmentation": "per_role", "loss": "kd", "teacher": BANK}, "stored logits"),
-        ({"augmentation": "per_view"}, "views=2"),
-        ({"augmentation": {"name": "per_view", "first": "per_role"}, "views": 2}, "within per_view"),
+        (
+            {"augmentation": {"name": "per_role", "student": "none", "teacher": "none"}, "loss": "kd", "teacher": BANK},
+            "stored logits",
+        ),
+        ({"augmentation": {"name": "per_view", "first": "none", "others": "none"}}, "views=2"),
+        ({"augmentation": {"name": "per_role", "student": "inception_crop"}}, "augmentation.teacher.name is not set"),
+        (
+            {
+                "augmentation": {
+                    "name": "per_view",
+                    "first": {"name": "per_role", "student": "none", "teacher": "none"},
+                    "others": "none",
+                },
+                "views": 2,
+            },
+            "within per_view",
+        ),
+        ({"model": RESNET, "train_size": 4, "loss": {"name": "mutual", "peer": "linear"}}, "train_size=4"),
         ({"loss": "mlkd", "teacher": BANK}, "mlkd needs a weak and a strong view"),
     ],
 )
@@ -108,3 +123,26 @@ def test_an_image_file_is_decoded_in_one_place(augmentation, monkeypatch):
     monkeypatch.setattr(tf.io, "decode_and_crop_jpeg", lambda *given: calls.append(given) or decode(*given))
     first_share(tiny(dataset=fine_photos(), augmentation=augmentation))
     assert len(calls) == 1
+
+
+def test_the_teacher_sees_the_crop_of_each_view_and_a_weak_view_alternates():
+    weak = {"name": "crop_flip", "padding": 2}
+    roles = {"name": "per_role", "student": {"name": "per_view", "first": weak, "others": weak}, "teacher": weak}
+    np.testing.assert_array_equal(*first_share(tiny(loss="kd", teacher="ema", views=2, augmentation=roles)))
+    flipping = {"name": "per_view", "first": weak | {"padding": 0, "alternate": True}, "others": "none"}
+    batches = Experiment(tiny(views=2, augmentation=flipping, shuffle=False)).batches
+    first, second = (batches.at(step)[0].images[0, ::2].numpy() for step in (0, 4))
+    np.testing.assert_array_equal(first, second[:, :, ::-1])
+
+
+def test_the_training_size_does_not_lower_the_teachers_score():
+    teacher = framework.Experiment(tiny()).student
+    teacher.assign({name: np.random.default_rng(0).normal(size=each.shape) for name, each in teacher.arrays().items()})
+    config = distilling(tiny()["dataset"], stored(teacher.model), scan=False) | {
+        "model": RESNET,
+        "evaluators": ["agreement"],
+    }
+    plain, smaller = (
+        each.evaluate(each.student.arrays()) for each in map(Experiment, (config, config | {"train_size": 3}))
+    )
+    assert smaller["teacher_kl"] == pytest.approx(plain["teacher_kl"])

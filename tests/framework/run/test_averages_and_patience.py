@@ -97,3 +97,25 @@ def test_patience_ends_a_run_with_a_whole_evaluation_also_across_a_stop():
     assert without_timing("stopped") == without_timing("run")
     Path("run/summary.json").unlink()  # As after a kill at the very end.
     assert framework.train(config, "run")["steps"] == summary["steps"]
+
+
+@pytest.mark.slow
+def test_patience_waits_for_the_average_and_logs_its_last_steps():
+    summary = framework.train(tiny(holdout=16, epochs=40, patience=2, optimizer="swa", log_every_steps=1000), "run")
+    assert 31 * 3 <= summary["steps"] < 40 * 3 and logged("run", key="step") == [summary["steps"]]
+    assert "evaluated_model/fc/kernel" in saved("run")
+
+
+@pytest.mark.slow
+def test_a_hooks_correction_reaches_weights_that_only_the_labels_reach():
+    def hint():
+        def terms(batch):
+            ce = framework.label_loss(batch)
+            return {"loss": ce + tf.reduce_mean(batch.features["stage1"] ** 2, [1, 2, 3, 4]), "ce": ce}
+
+        return Loss(terms, student_features=["stage1"])
+
+    register("loss")(hint)
+    for base in ("dot", "sgd"):  # Their first steps are the same.
+        framework.train(small(loss="hint", optimizer={"name": "gsam", "rho": 0.5, "base": base}), base, stop_at_step=1)
+    np.testing.assert_allclose(group(saved("dot"), "model"), group(saved("sgd"), "model"), atol=1e-6)
