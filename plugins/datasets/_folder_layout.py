@@ -219,10 +219,10 @@ class Layout:
         splits = [split_of.get(file, "train") for file in examples.files] if split_of else []
         folder_of = dict(zip(examples.files, examples.classes, strict=True))
         pairs = {(folder_of[file], label) for file, label in zip(stated.files, stated.classes, strict=True)}
-        agrees = all(stated.classes) and len(pairs) == len({folder for folder, _ in pairs}) == len(
-            {label for _, label in pairs}
-        )
-        if agrees or stated.all_differ:
+        agrees = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
+        # The subfolders would bring back the labels that the file has left out.
+        hides_labels = not all(stated.classes) and (agrees or not stated.has_unusual_heading)
+        if (agrees or stated.all_differ) and not hides_labels:
             return splits
         is_doubtful = self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing))
         if is_doubtful:

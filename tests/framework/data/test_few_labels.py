@@ -315,9 +315,10 @@ def test_gaps_as_people_save_them(name, text):
     assert loaded.class_names == ("0", "1") and loaded.train.labels.tolist() == [-1, 0, 1]
 
 
-def test_gaps_beside_class_folders_and_marks_among_names_are_not_passed_over():
-    section, files = folders(range(2), each=3), sorted(Path("images/train").rglob("*.png"))
-    rows = [f"{file.parent.name}/{file.name},{file.parent.name * (n % 3 > 0)}" for n, file in enumerate(files)]
+@pytest.mark.parametrize("kept", [1, 2])
+def test_gaps_beside_class_folders_and_marks_among_names_are_not_passed_over(kept):
+    section, files = folders(range(3), each=3), sorted(Path("images/train").rglob("*.png"))
+    rows = [f"{file.parent.name}/{file.name},{file.parent.name * (n % 3 < kept)}" for n, file in enumerate(files)]
     put_file("images/train.csv", "\n".join(["file,label", *rows]))
     with refused("train_labels"):
         framework.check(tiny(dataset=section, batch_size=2))

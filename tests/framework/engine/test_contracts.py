@@ -272,7 +272,8 @@ def test_a_model_and_a_teacher_cannot_each_be_made_from_the_other():
 @pytest.mark.slow
 def test_every_loss_runs_on_a_resnet_with_no_option_set():
     for name in sorted(documented("loss")):
-        plan = framework.check(tiny(model={"name": "resnet", "depth": 8}, loss=name, teacher="ema", batch_size=4))
+        config = tiny(model={"name": "resnet", "depth": 8}, loss=name, teacher="ema", batch_size=4)
+        plan = framework.check(config | ({"views": 2} if name == "mlkd" else {}))  # It is refused by name with one.
         assert plan["config"]["loss"]["name"] == name
 
 
