@@ -245,3 +245,21 @@ def test_deits_model_and_loss_after_eight_steps():
         assert_close(saved("run")[f"model/{name}"], expected)
     stock = keras.saving.load_model("run/model.keras", safe_mode=True)
     assert_close(stock(DATA["x_test"].astype(np.float32)), AUTHORS["deit/test_logits"])
+
+
+@pytest.mark.parametrize(("name", "term"), [("dist", "inter"), ("multi_view_kd", "kd"), ("mutual", "kd")])
+def test_standardise_equals_standardising_the_logits_beforehand(name, term):
+    """These losses have no authors' code with it."""
+    peer = keras.Sequential([keras.Input((1, 1, 5)), keras.layers.Flatten(), keras.layers.Dense(5)])
+    peer.set_weights([np.eye(5), np.zeros(5)])
+
+    def value(standardise, change):
+        options = {"standardise": standardise} | ({"peer": peer} if name == "mutual" else {})
+        loss = build(name, options, student=SimpleNamespace(model=SimpleNamespace(get_weights=lambda: [0])))
+        own, other = (change(AUTHORS[key])[:, None] for key in ("logits", "teacher_logits"))
+        batch = inputs(loss, views=tf.constant(other[:, :, None, None]))
+        return loss.terms(dataclasses.replace(batch, logits=own, teacher=TeacherOutputs(other[..., None])))[term]
+
+    expected = value(False, lambda z: (z - z.mean(1, keepdims=True)) / z.std(1, ddof=1, keepdims=True))
+    assert_close(value(True, lambda z: z), expected)
+    assert not np.allclose(value(False, lambda z: z), expected, atol=1e-3)
