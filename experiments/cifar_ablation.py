@@ -5,7 +5,7 @@
 
 The teacher, a ResNet-20, sees the same 10,000 images and is trained once for all arms. The whole sweep takes under an
 hour on two CPU cores with bfloat16 instructions; without those, pass --config.precision=float32 and
---config.teacher.experiment.precision=float32.
+--config.teacher.experiment.precision=float32. docs/results.md has the table.
 """
 
 from typing import Any
