@@ -302,11 +302,10 @@ class Experiment:
             self._at_train_size(self.loss.modules[name], f"the loss's {name}")
         seed = own_seed(self.settings.seed, "the loss's first call")
         with within(f"the loss {self.settings.loss['name']}"), building(self.settings.seed, seed):
-            knows_classes = self._starts(is_trained=True) or (
-                (teacher := self.training_teacher) and not teacher.follows
-            )
-            if not len(self.labelled_rows) and (self.loss.labels_only or not knows_classes):
-                raise InputError("it needs labels, and no training example has one. Distil from a trained teacher.")
+            if not len(self.labelled_rows):
+                has_trained_teacher = (teacher := self.training_teacher) and not teacher.follows
+                if self.loss.labels_only or not (has_trained_teacher or self._starts(is_trained=True)):
+                    raise InputError("it needs labels, and no training example has one. Distil from a trained teacher.")
             return Objective(*parts, has_unlabelled=len(self.labelled_rows) < len(self.rows.train))
 
     @property

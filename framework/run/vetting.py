@@ -69,7 +69,8 @@ class Sample:
             raise InputError(f"{objection} {remedy}")
         if not self.guesses:
             log.info("No training example has a label, so the teachers cannot be scored.")
-        for number, (title, own) in enumerate(zip(vetting.titles, self.guesses, strict=False)):
+            return []
+        for number, (title, own) in enumerate(zip(vetting.titles, self.guesses, strict=True)):
             log.info("On %d training images, %s scores %.1f%%.", len(self._rows), title, 100 * own.accuracy)
             cause = None if vetting.trusted else _wrong_order(own, self._inference.dataset)
             if not is_begun:

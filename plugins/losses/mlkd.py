@@ -50,7 +50,7 @@ def mlkd(
     if plan.views != 2:
         raise InputError(
             f"the loss mlkd needs a weak and a strong view, and views is {plan.views}. Set views=2, and "
-            "augmentation.name=per_view."
+            "augmentation.name=per_view with its `first` and `others`."
         )
     grouping = Grouping(plan, group_size)
 
