@@ -1,5 +1,5 @@
 PYTHON ?= python3
-TORCH ?= torch>=2.6
+TORCH ?= torch
 BIN := .venv/bin
 
 # CUDA's libraries are installed where there is an NVIDIA driver. A card below compute capability 7.5, such as a V100
@@ -29,9 +29,8 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 # PyPI's torch would write its own cuDNN and NCCL over TensorFlow's, so it gets another environment.
-setup-torch:
-	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet '$(TORCH)' numpy
+setup-torch: setup
+	$(BIN)/python -m tools.setup_torch --quiet '$(TORCH)'
 
 run: setup
 	$(BIN)/python -m framework.main --config=experiments/quickstart.py

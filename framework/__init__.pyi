@@ -16,6 +16,7 @@ from .base.files import digest as digest
 from .base.files import file_digest as file_digest
 from .base.files import read_json as read_json
 from .base.files import write_json as write_json
+from .base.files import writing as writing
 from .base.locks import locked as locked
 from .base.patterns import matching as matching
 from .base.pickles import load_pickle as load_pickle
@@ -23,6 +24,7 @@ from .base.prefetch import prefetched as prefetched
 from .base.quiet import load_tensorflow as load_tensorflow
 from .base.secrets import without_secrets as without_secrets
 from .base.stopping import heartbeat as heartbeat
+from .base.torch import torch_environment as torch_environment
 from .base.torch import torch_python as torch_python
 from .cli.commands import config_from_flags as config_from_flags
 from .cli.commands import run_command as run_command
@@ -54,6 +56,7 @@ from .contracts import Optimizer as Optimizer
 from .contracts import Plan as Plan
 from .contracts import Probe as Probe
 from .contracts import Pruner as Pruner
+from .contracts import Replaying as Replaying
 from .contracts import Sampler as Sampler
 from .contracts import Schedule as Schedule
 from .contracts import Search as Search
@@ -77,6 +80,7 @@ from .contracts.datasets import natural_order as natural_order
 from .contracts.draws import Draws as Draws
 from .contracts.label_texts import MISSING_LABELS as MISSING_LABELS
 from .contracts.label_texts import check_label_texts as check_label_texts
+from .contracts.teachers import ViewsOf as ViewsOf
 from .contracts.terms import divergence as divergence
 from .contracts.terms import ensemble_logits as ensemble_logits
 from .contracts.terms import label_loss as label_loss
@@ -119,6 +123,7 @@ from .storage.identity.networks import network_digest as network_digest
 from .storage.model_files import add_notes as add_notes
 from .storage.model_files import check_fits as check_fits
 from .storage.model_files import load_network as load_network
+from .storage.rebuilding import HEADLESS as HEADLESS
 from .storage.rebuilding import cut_mark as cut_mark
 from .storage.rebuilding import heads_of as heads_of
 from .storage.run_folder import RunFolder as RunFolder

@@ -27,6 +27,7 @@ EARLIER_DEFAULTS: dict[str, Record] = {
     "image_folder": {"antialias": False, "split_column": False, "joined_labels": True},
     "npz": {"joined_labels": True},
     "imagenet": {"antialias": False},
+    "online": {"image_size": "train"},
     "step": {"round_to_zero": True},
     **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},
 }
@@ -70,11 +71,15 @@ def read_identity(file: Path) -> Record:
             fingerprints[_FINGERPRINTS.get(name, name)] = value
     has_custom_layers = "a layer of the teacher or of init_from" in stored.get("values", {})
     teacher = settings.get("teacher.name")
+    config = read_config(file.with_name("config.json"))
+    # It is read at another size now. The run has its weights, so its name is enough.
+    if str(config.get("init_from")).startswith("hf://"):
+        code["init_from"], settings["init_from"] = fingerprints.pop("init_from"), config["init_from"]
     for name in ("init_from", "teacher"):
-        is_of_networks = fingerprints[name] and (name == "init_from" or teacher not in ("bank", "ema"))
+        is_of_networks = fingerprints.get(name) and (name == "init_from" or teacher not in ("bank", "ema"))
         if is_of_networks and (version == 1 or has_custom_layers or (name == "teacher" and teacher != "online")):
             code[name] = fingerprints.pop(name)  # It still keeps a report's arms apart.
-            settings |= _paths_of(name, read_config(file.with_name("config.json")))
+            settings |= _paths_of(name, config)
     with contextlib.suppress(InputError):
         fingerprints["class_names"] = digest(read_json(file.with_name("classes.json")))
 

@@ -21,7 +21,7 @@ PROVIDED: dict[str, tuple[str, ...]] = {
     "loss": ("dataset", "plan", "rows", "student", "teacher"),
     "optimizer": ("plan", "schedule", "student", "weight_names"),
     "schedule": ("plan",),
-    "teacher": ("dataset", "plan", "student"),
+    "teacher": ("dataset", "plan", "rows", "student"),
     "pruner": ("dataset",),
     "evaluator": ("dataset", "rows", "teacher"),
     "tracker": (),

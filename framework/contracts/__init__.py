@@ -27,6 +27,7 @@ from .pruners import Cut as Cut
 from .pruners import Group as Group
 from .pruners import Pruner as Pruner
 from .pruners import Search as Search
+from .teachers import Replaying as Replaying
 from .teachers import Teacher as Teacher
 from .teachers import TeacherOutputs as TeacherOutputs
 from .teachers import Vetting as Vetting

@@ -1,7 +1,7 @@
 """The contract of teachers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 import keras
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
+from .draws import Draws
 from .optimizers import Update
 from .plan import Tensors
 
@@ -43,6 +44,8 @@ class Teacher(ABC):
     fingerprint: str
     # The number of teachers in the outputs.
     count: int
+    # Without logits, it teaches by its features alone.
+    has_logits: bool = True
     # Float32 arrays that the engine copies to every device and hands to `predict`. Only `follow` can change them.
     weights: Sequence[np.ndarray] = ()
     # None leaves the teachers unscored.
@@ -88,3 +91,23 @@ class Teacher(ABC):
             f"the loss needs the teacher's feature '{name}', but this teacher has logits only. "
             "Choose a teacher that runs its networks on the student's views, or a loss on logits."
         )
+
+
+# From rows of the training split and an epoch to the teacher's views of them, with an example's side by side.
+ViewsOf = Callable[[np.ndarray, int], tf.Tensor]
+
+
+class Replaying(Teacher):
+    """A teacher that sees the views before training does, and so decides the augmentation's draws."""
+
+    @abstractmethod
+    def draws(self, indices: tf.Tensor, visits: tf.Tensor) -> Draws:
+        """For views of these examples. An image's numbers must not depend on its place in a batch."""
+
+    @abstractmethod
+    def preview(self, views_of: ViewsOf, fingerprint: str, features: Sequence[str]) -> None:
+        """Every worker calls it after `prepare`, with a fingerprint of how views are made and the loss's features."""
+
+    @abstractmethod
+    def recall(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        """In training it takes the place of `read`."""

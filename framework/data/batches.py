@@ -12,7 +12,7 @@ import tensorflow as tf
 from ..base.calls import LeanFunction
 from ..base.errors import InputError, within
 from ..base.prefetch import prefetched
-from ..contracts import Dataset, Draws, Plan, Stream, Teacher, stream_key
+from ..contracts import Dataset, Draws, Plan, Replaying, Stream, Teacher, stream_key
 from ..hardware.cluster import Cluster
 from .images import process_images
 from .order import Order
@@ -67,6 +67,8 @@ class Batches:
         self._order = functools.lru_cache(maxsize=2)(self.order)
         host = self.cluster.host
         self._prepare = LeanFunction(self._views_and_labels, host, host)
+        self._replaying = self.teacher if isinstance(self.teacher, Replaying) else None
+        self._preview = tf.function(self._teachers_views, autograph=False)
         self._copy_to = {
             each: LeanFunction(functools.partial(_copies, each), host, each) for each in self.cluster.devices
         }
@@ -104,11 +106,26 @@ class Batches:
         for step, replica in itertools.product(steps, range(self.cluster.replicas)):
             yield from self._share(rows, step, replica, self.cluster.devices[0]).images
 
+    def teachers_views(self, rows: np.ndarray, epoch: int) -> tf.Tensor:
+        """What a replaying teacher sees of these examples in this epoch, wherever they come in it."""
+        indices = tf.constant(rows.repeat(self.plan.views), tf.int64)
+        visits = tf.constant(np.resize(np.arange(self.plan.views), len(indices)) + epoch * self.plan.views)
+        with tf.device(self.cluster.host):
+            return process_images(
+                self.dataset.train, rows, lambda each: self._preview(tf.constant(each), indices, visits)
+            )
+
+    def _teachers_views(self, images: tf.Tensor, indices: tf.Tensor, visits: tf.Tensor) -> tf.Tensor:
+        assert self._replaying
+        return self.views.of_teacher(tf.repeat(images, self.plan.views, 0), self._replaying.draws(indices, visits))
+
     def _share(self, epochs_rows: np.ndarray, step: int, replica: int, device: str) -> Share:
         batch = epochs_rows[step % self.plan.steps_per_epoch * self.plan.batch_size :][: self.plan.batch_size].copy()
         indices = batch[replica * self._share_size :][: self._share_size].copy()
         labels = self.dataset.train.labels[indices]
         stored = self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)
+        if self._replaying:
+            stored = self._replaying.recall(indices, step // self.plan.steps_per_epoch)
         share = process_images(
             self.dataset.train,
             indices,
@@ -134,8 +151,9 @@ class Batches:
         def draws() -> tuple[Draws, Draws]:
             key, mix_key = stream_key(plan.seed, Stream.AUGMENTATION), stream_key(plan.seed, Stream.MIX)
             # Every view of an example is mixed with the same draws, and so gets the same label.
+            own = Draws(key, step, view_places, plan.batch_size * plan.views, indices, visits)
             return (
-                Draws(key, step, view_places, plan.batch_size * plan.views, indices, visits),
+                self._replaying.draws(indices, visits) if self._replaying else own,
                 Draws(mix_key, step, self._for_each_view(places), plan.batch_size),
             )
 

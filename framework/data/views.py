@@ -55,6 +55,12 @@ class Views:
         theirs = made_by(self._theirs)[0] if self._theirs and self._theirs is not self._own else own
         return self._resizers[0](own), self._resizers[1](theirs), shares
 
+    def of_teacher(self, images: tf.Tensor, draws: Draws) -> tf.Tensor:
+        """Its unmixed views alone."""
+        augmentation = self._own.for_teacher or self._own
+        views = augmentation.apply(images if augmentation.decodes else as_evaluated(self._cut, images), draws)
+        return self._resizers[1](_shaped(views, (images.shape[0], *self._cut.image_shape), "views"))
+
 
 def _at_size(dataset: Dataset, side: int) -> Dataset:
     """With this shorter side, and the same proportions."""

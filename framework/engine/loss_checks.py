@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -105,3 +105,13 @@ class NoTeacher:
 
     def __getattr__(self, name: str) -> Any:
         raise InputError(f"it reads batch.teacher.{name} without asking for a teacher. Give it a parameter `teacher`.")
+
+
+class NoLogits(NamedTuple):
+    features: Mapping[str, Any]
+
+    @property
+    def logits(self) -> Any:
+        raise InputError(
+            "it reads the logits of a teacher that has features only. Label two classes, or use a loss on features."
+        )

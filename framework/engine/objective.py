@@ -12,7 +12,7 @@ from ..base.files import Arrays
 from ..contracts import Dataset, Loss, LossInputs, MicroBatchDraws, Plan, Teacher, TeacherOutputs, Tensors
 from ..nets.modules import Modules, intercepting_calls
 from ..nets.network import Network
-from .loss_checks import LABELLED_SHARE, NoTeacher, check_modules, check_state, check_terms, check_unlabelled
+from .loss_checks import LABELLED_SHARE, NoLogits, NoTeacher, check_modules, check_state, check_terms, check_unlabelled
 from .proposals import Declared, Proposals
 
 Recall = Callable[[str, tf.Tensor], tf.Tensor]
@@ -159,7 +159,8 @@ class Objective:
             shapes = {name: self.teacher.feature_shapes(name) for name in loss.teacher_features}
             features = {name: [tf.zeros([*lead, *shape]) for shape in each] for name, each in shapes.items()}
             logits = tf.zeros([*lead, self.dataset.classes, self.teacher.count])
-            teacher = TeacherOutputs(logits, Declared(features, "Loss.teacher_features"))
+            features = Declared(features, "Loss.teacher_features")
+            teacher = TeacherOutputs(logits, features) if self.teacher.has_logits else NoLogits(features)
         return LossInputs(
             logits=tf.zeros([*lead, self.dataset.classes]),
             labels=tf.one_hot(indices, self.dataset.classes),

@@ -17,7 +17,7 @@ def match_by_name(theirs: Sequence[str], count: int, ours: Sequence[str]) -> lis
         theirs = imagenet_ids()
     if not is_named(theirs):
         return None
-    for spelling in (str, _plain):
+    for spelling in (str, _plain, lambda name: _plain(_WORDNET_ID.sub("", name) or name)):
         known, wanted = ([spelling(name) for name in names] for names in (theirs, ours))
         places = {name: place for place, name in enumerate(known)}
         repeated = {name for place, name in enumerate(known) if places[name] != place}

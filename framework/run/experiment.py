@@ -18,7 +18,7 @@ from ..config.reads import Reads
 from ..config.registry import Plugin, find
 from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, resolve_config, teacher_user
 from ..config.settings import INHERITED, Settings, seed_of_labels
-from ..contracts import Augmentation, Dataset, Loss, Optimizer, Plan, Schedule, Split, Teacher, Tracker
+from ..contracts import Augmentation, Dataset, Loss, Optimizer, Plan, Replaying, Schedule, Split, Teacher, Tracker
 from ..contracts.datasets import other_labels
 from ..data.batches import Batches
 from ..data.labels import Relabelled
@@ -350,7 +350,17 @@ class Experiment:
         def watched(own: Augmentation) -> Augmentation:
             return Augmentation(watch(own.apply), own.decodes, own.for_teacher and watched(own.for_teacher))
 
-        return Views(self.sizes, watched(augmentation), mix and watch(mix), has_teacher=bool(teacher))
+        needs_views = bool(teacher) and not isinstance(teacher, Replaying)
+        return Views(self.sizes, watched(augmentation), mix and watch(mix), has_teacher=needs_views)
+
+    def prepare_teacher(self) -> None:
+        if self.teacher:
+            self.teacher.prepare()
+        if isinstance(teacher := self.training_teacher, Replaying):
+            code = [plugin_digest(plugin) for plugin in plugins_in(self.config) if plugin.kind == "augmentation"]
+            shapes = [each.image_shape for each in (self.sizes.cut, self.sizes.teacher)]
+            fingerprint = digest(self.config["augmentation"], code, shapes, self.dataset.reading)
+            teacher.preview(self.batches.teachers_views, fingerprint, self.loss.teacher_features)
 
     @cached_property
     def batches(self) -> Batches:

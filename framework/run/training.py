@@ -62,8 +62,7 @@ class Training(Job):
 
     def work(self, run: OpenRun, stop_at_step: int | None) -> dict[str, Any]:
         experiment, total = self._experiment, self._experiment.plan.total_steps
-        if experiment.teacher:
-            experiment.teacher.prepare()
+        experiment.prepare_teacher()
         with experiment.cluster.together():
             accuracies = self._teacher_scores or self._vet(is_prepared=True)
         models = {"": experiment.student.model} | {

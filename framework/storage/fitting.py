@@ -69,13 +69,14 @@ def teachers_classes(names: Sequence[str], count: int, dataset: Dataset, title: 
 
 
 class TeacherNetwork:
-    """The network at `source`, made to take the dataset's images and to give the dataset's classes.
+    """The network at `source`, or from `load_network`, made to take the dataset's images and to give its classes.
 
     It sees the images resized to its own size. `classes` lists its class, by number or name, for each of the dataset's.
     """
 
-    def __init__(self, source: str | Path, dataset: Dataset, classes: Classes = ()) -> None:
-        model, self.title = load_network(source), f"the teacher {source}"
+    def __init__(self, source: str | Path | keras.Model, dataset: Dataset, classes: Classes = ()) -> None:
+        model = source if isinstance(source, keras.Model) else load_network(source)
+        self.title = f"the teacher {model.origin.path}"
         refuse_unfinished(model)
         self.network, self._dataset, self.trained_on = Network(model), dataset, trained_on(model, dataset.train)
         shape = input_shape(model, dataset.image_shape)

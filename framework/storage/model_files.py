@@ -29,6 +29,7 @@ from .checkpoints import Checkpoint, checkpoint_path, list_checkpoints, module_a
 from .custom_objects import build_stored, with_users_objects
 from .final_activations import giving_logits
 from .provenance import read_copies
+from .rebuilding import HEADLESS
 from .run_folder import RunFolder
 
 MAX_CONFIG_BYTES = 1 << 27
@@ -88,15 +89,15 @@ def load_network(
         raise InputError(f"there are no weights at {path}. Correct the path.")
     is_own = not scheme and (Path(path).is_dir() or Path(path).suffix == ".keras" or _run_of(Path(path)))
     reader = None if is_own else plugins_of("reader").get(scheme or Path(path).suffix[1:].lower())
-    for name in (options or {}).keys() - (reader.options if reader else {}).keys():
-        raise InputError(f"{name} does not apply to {path}. Leave it out.")
     if classifier and not (is_own and Path(path).suffix != ".keras"):
         raise InputError(f"{path} holds one network, so it has no '{classifier}'. Give the run's folder.")
+    model = None if reader else _from_keras_or_run(path, which, classifier)
+    for name in (options or {}).keys() - (reader.options if reader else {}).keys():
+        raise InputError(f"{name} does not apply to {path}. Leave it out.")
     if reader:
         given = {name: reader.options[name].convert(value, name) for name, value in (options or {}).items()}
         model = reader.build({"path": path}, given)
-    else:
-        model = _from_keras_or_run(path, which, classifier)
+    assert model is not None
     if not all(np.isfinite(array).all() for array in model.get_weights()):
         raise InputError(f"{path} holds weights that are not finite. Give a network that did not diverge.")
     mark_as_loaded([model, *all_layers(model)])
@@ -275,6 +276,10 @@ def check_fits(model: keras.Model, dataset: Dataset, title: str) -> None:
 
 def count_outputs(model: keras.Model, shape: tuple[int, int, int], title: str) -> int:
     """The number of logits that the model gives for an image of this shape."""
+    if model.name.endswith(HEADLESS):
+        raise InputError(
+            f"{title} has no classifier. It can teach as an online or a replay teacher, or be init_from with new_head."
+        )
     images = np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype(np.float32)
     try:
         outputs = model(images, training=False)

@@ -1,19 +1,17 @@
 """The PyTorch networks that can be rebuilt from the keys and shapes of a state dict."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import keras
-import numpy as np
 
 from ..models._mobilenet_graph import mobilenet_graph
 from ..models._resnet_graph import ResNetGraph
 from ..models._vgg_graph import vgg_graph
 from ..models._wide_resnet_graph import wide_resnet_graph
-
-State = Mapping[str, np.ndarray]
+from ._in_torch.state_dicts import State
 
 
 class Family(NamedTuple):
@@ -25,15 +23,12 @@ class Family(NamedTuple):
     image_size: int = 32
 
 
-def family_of(state: State) -> Family | None:
-    """Raises a KeyError or a ValueError if `state` only begins like a family."""
-    telling = {
-        "layer1.0.conv1.weight": _resnet,
-        "block1.layer.0.conv1.weight": _wide_resnet,
-        "block0.0.weight": _vgg,
-        "blocks.0.0.conv.3.weight": _mobilenet,
-    }
-    return next((family(state) for key, family in telling.items() if key in state), None)
+def family_of(state: State) -> Family:
+    """Raises a KeyError or a ValueError if `state` is of none, or only begins like one."""
+    for key, family in TELLING_KEYS.items():
+        if key in state:
+            return family(state)
+    raise ValueError("it is no ResNet, nor a wide ResNet, VGG or MobileNetV2 of the CIFAR benchmark")
 
 
 def _count(state: State, pattern: str) -> int:
@@ -47,7 +42,7 @@ def _resnet(state: State) -> Family:
 
     def module(layer: str) -> str:
         if not (match := re.fullmatch(r"BasicBlock(\d)\.(\d+)_(conv|bn)(\d)", layer)):
-            return {"conv": "conv1", "bn": "bn1", "fc": "linear" if "linear.weight" in state else "fc"}[layer]
+            return {"conv": "conv1", "bn": "bn1", "fc": "linear" if _count(state, r"linear\..*") else "fc"}[layer]
         stage, block, kind, number = match.groups()
         part = f"{shortcut}.{int(kind == 'bn')}" if number == "3" else f"{kind}{int(number) + bottleneck}"
         return f"layer{int(stage) + 1}.{block}.{part}"
@@ -66,6 +61,8 @@ def _resnet(state: State) -> Family:
     # Other authors put a shortcut's zeros elsewhere or pool it, and the weights do not show which.
     if shortcut is None and "linear.weight" not in state:
         raise ValueError("its shortcuts have no weights, and it is not one of akamaster's, whose shortcuts are known")
+    if stem != 7 and len(blocks) == 4 and shortcut == "downsample":
+        raise ValueError("it is torchvision's ResNet with a small stem, which may or may not keep the max pool")
     return Family(graph.build, module, 224 if stem == 7 else 32)
 
 
@@ -107,3 +104,11 @@ def _mobilenet(state: State) -> Family:
         return f"{'conv1' if unit == 'first' else 'conv2'}.{int(is_norm)}"
 
     return Family(partial(mobilenet_graph, width=width), module)
+
+
+TELLING_KEYS = {
+    "layer1.0.conv1.weight": _resnet,
+    "block1.layer.0.conv1.weight": _wide_resnet,
+    "block0.0.weight": _vgg,
+    "blocks.0.0.conv.3.weight": _mobilenet,
+}

@@ -1,45 +1,57 @@
-"""From a PyTorch state dict to a Keras model of stock layers."""
+"""From a PyTorch checkpoint of a known family to a Keras model of stock layers, by the weights' names alone."""
 
 from collections.abc import Sequence
 
 import keras
 import numpy as np
 
-from framework import InputError
+from framework import HEADLESS, InputError, log
 
 from ..models._layers import normalisation
-from ._families import Family, State, family_of
+from ._families import TELLING_KEYS, Family, family_of
+from ._in_torch.errors import RefusalError
+from ._in_torch.state_dicts import State, find_state, first_keys, with_plain_head
 
-ANY_OTHER_MODEL = "Any other model can teach through a bank: give framework.make_bank a function (docs/teachers.md)."
 MAX_IMAGE_SIZE = 4096
+ASK_FOR_ARCHITECTURE = "Give its definition as --architecture=timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
 _TORCH_NAMES = {"kernel": "weight", "gamma": "weight", "beta": "bias", "bias": "bias"}
 _TORCH_NAMES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
-def network_from(
-    state: State, source: object, mean: Sequence[float], deviation: Sequence[float], image_size: int
+def by_names(
+    checkpoint: State,
+    source: object,
+    mean: Sequence[float],
+    deviation: Sequence[float],
+    image_size: int,
+    prefix: str | None = None,
 ) -> keras.Model:
     """`mean` and `deviation` are on the scale of 0 to 1. An `image_size` of 0 is the family's usual one."""
-    state = {key.removeprefix("module."): value for key, value in state.items() if "num_batches_tracked" not in key}
+    state = checkpoint
     try:
-        if (family := family_of(state)) is None:
-            raise ValueError("it is no ResNet, nor a wide ResNet, VGG or MobileNetV2 of the CIFAR benchmark")
-        _check_preprocessing(source, mean, deviation, image_size)
-        classes = len(state[f"{family.module('fc')}.weight"])
+        state, note = find_state(checkpoint, TELLING_KEYS, prefix)
+        family = family_of(state)
+        check_preprocessing(source, mean, deviation, image_size)
+        state = with_plain_head(state, head := family.module("fc"))
         pixels = keras.Input((image_size or family.image_size,) * 2 + (len(mean),), name="pixels")
         normalise = normalisation(*(tuple(255 * value for value in values) for values in (mean, deviation)))
-        model = family.build(pixels, normalise(pixels), classes)
+        model = family.build(pixels, normalise(pixels), len(state.get(f"{head}.weight", [0])))
+        if f"{head}.weight" not in state:
+            model = keras.Model(pixels, model.get_layer("pool").output, name=model.name + HEADLESS)
         _fill(model, family, state, source)
+    except RefusalError as error:
+        raise InputError(f"{source} {error}") from None
     except (LookupError, ValueError, TypeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise InputError(
-            f"{source} is of no family that can be converted: {cause}. Its first keys are "
-            f"{', '.join(list(state)[:6]) or 'missing'}. {ANY_OTHER_MODEL}"
+            f"the names in {source} do not tell its network: {cause}. {first_keys(state)} {ASK_FOR_ARCHITECTURE}"
         ) from None
+    if note:
+        log.info("%s %s", source, note)
     return model
 
 
-def _check_preprocessing(source: object, mean: Sequence[float], deviation: Sequence[float], image_size: int) -> None:
+def check_preprocessing(source: object, mean: Sequence[float], deviation: Sequence[float], image_size: int) -> None:
     if not mean or not deviation:
         raise InputError(
             f"{source} does not say how its pixels were normalised, and a guess would make a wrong teacher. Take the "
@@ -51,6 +63,10 @@ def _check_preprocessing(source: object, mean: Sequence[float], deviation: Seque
             f"the mean {list(mean)} and the deviation {list(deviation)} of {source} need a value for each channel, "
             "on the scale of 0 to 1, and no deviation may be 0. Write them as for torchvision's Normalize."
         )
+    check_size(source, image_size)
+
+
+def check_size(source: object, image_size: int) -> None:
     if image_size and not 8 <= image_size <= MAX_IMAGE_SIZE:
         raise InputError(f"the image size {image_size} of {source} is out of range. Give 8 to {MAX_IMAGE_SIZE}.")
 

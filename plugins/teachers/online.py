@@ -1,15 +1,17 @@
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from framework import (
+    HEADLESS,
     Dataset,
     Incidental,
     InputError,
     Plan,
+    Rows,
     Source,
     Teacher,
     TeacherNetwork,
@@ -17,8 +19,13 @@ from framework import (
     Tensors,
     Vetting,
     digest,
+    load_network,
     register,
 )
+
+from ._probe import fit_head, with_empty_head
+
+ImageSize = int | Literal["test", "train"]
 
 
 @register("teacher", "online")
@@ -27,26 +34,41 @@ class Online(Teacher):
 
     A network for another image size sees the views resized. Its classes are matched to the dataset's by name, unless
     `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher,
-    and puts the best first.
+    and puts the best first. A network without a classifier gets a linear probe. `image_size` is the side at which a
+    hub model is run, or the size at which it was tested or trained.
     """
 
     def __init__(
         self,
         dataset: Dataset,
         plan: Plan,
+        rows: Rows,
         *,
         sources: tuple[Source, ...],
         classes: tuple[int | str, ...] = (),
+        image_size: ImageSize = "test",
         scan: Annotated[bool, Incidental()] = True,
     ) -> None:
         if not sources:
             raise InputError("teacher.sources is empty. List at least one run folder or weight file.")
-        self._teachers = [TeacherNetwork(source, dataset, classes) for source in sources]
-        self._precision, self.count = plan.precision, len(sources)
-        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers])
+        self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(sources)
+        # The numbers of the teachers that have a probe.
+        self.probed: list[int] = []
+        labelled, probes = dataset.train.labelled(rows.train), []
+        for number, source in enumerate(sources):
+            is_sized = isinstance(image_size, int) or str(source).startswith("hf://")
+            model = load_network(source, options={"image_size": image_size} if is_sized else None)
+            if not model.name.endswith(HEADLESS):
+                self._teachers.append(TeacherNetwork(model, dataset, classes))
+                continue
+            self._teachers.append(TeacherNetwork(with_empty_head(model, dataset), dataset))
+            self.probed.append(number)
+            self.has_logits = len(np.unique(dataset.train.labels[labelled])) > 1
+            probes += [fit_head(self._teachers[-1], dataset, labelled)] if self.has_logits else []
+        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *probes)
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
-        if scan:
+        if scan and self.has_logits:
             objections = [teacher.objection for teacher in self._teachers if teacher.objection]
             self.vetting = Vetting([each.title for each in self._teachers], sees_images=True, objections=objections)
 

@@ -1,0 +1,1 @@
+"""From the graph that PyTorch has traced to a model of stock Keras layers."""

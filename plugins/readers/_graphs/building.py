@@ -1,0 +1,122 @@
+"""Building a traced graph node by node, and holding the result against PyTorch's outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from framework import HEADLESS, InputError, log
+
+from ...models._layers import normalisation
+from .features import Node, feature_names, inputs_of, is_channels_first
+from .operations import OPERATIONS
+from .values import Constant, Site, Value, channels_last
+
+# The largest difference that passes, as a share of the largest output.
+TOLERANCE = 1e-4
+ANY_OTHER_MODEL = "It can still teach through a bank: give framework.make_bank a function (docs/teachers.md)."
+_HEADS = ("linear", "convolution", "matmul", "mm", "addmm")
+
+
+def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> keras.Model:
+    """It has `class_names` and a `reading`."""
+    nodes = [_with_short_names(node) for node in graph["nodes"]]
+    if unknown := sorted({node["op"] for node in nodes} - {"input", "constant", *OPERATIONS}):
+        raise InputError(
+            f"{source} uses the operation {', '.join(unknown)}, which cannot be converted. {ANY_OTHER_MODEL}"
+        )
+    while nodes[-1]["op"] == "_softmax":
+        log.info("%s ends in a softmax, which is left out to get its logits.", source)
+        arrays = {**arrays, "probabilities": arrays["outputs"]}
+        nodes.pop()
+    if graph["note"]:
+        log.info("%s %s", source, graph["note"])
+    model = _built(graph, nodes, arrays, source)
+    _compare(model, arrays, source)
+    model.class_names = tuple(graph["class_names"])
+    model.reading = {"image_size": graph["size"]} | ({"crop": graph["crop"]} if graph["crop"] else {})
+    return model
+
+
+def _with_short_names(node: Node) -> Node:
+    """Without the module that only wraps one of transformers' models."""
+    modules = [path.removeprefix("wrapped.") for path in node.get("modules", ()) if path != "wrapped"]
+    return node | {"modules": modules, "parameter": (node.get("parameter") or "").removeprefix("wrapped.")}
+
+
+def _built(
+    graph: Mapping[str, Any], nodes: list[Node], arrays: Mapping[str, np.ndarray], source: object
+) -> keras.Model:
+    site = Site(keras.Input((*graph["size"], len(graph["mean"])), name="pixels"))
+    parameters = {node["name"] for node in nodes if node["parameter"]}
+    weighted = [node for node in nodes if parameters & set(inputs_of(node.get("arguments")))]
+    is_headless = graph["is_headless"]
+    if is_headless is None:
+        is_headless = not weighted or "norm" in weighted[-1]["op"]
+    names = feature_names(nodes, {node["name"] for node in weighted})
+    head = next((node for node in reversed(weighted) if node["op"] in _HEADS), None)
+    pooled = nodes[-1]["name"] if is_headless or not head else next(inputs_of(head["arguments"]))
+    names[pooled].append("pool")
+    for name in ("pixels", "normalise", "fc" * is_headless, *(name for each in names.values() for name in each)):
+        site.name(name)
+
+    normalise = normalisation(*(tuple(255 * value for value in graph[key]) for key in ("mean", "deviation")))
+    values: dict[str, Any] = {nodes[0]["name"]: Value(normalise(site.pixels), channels_last(4))}
+    for node in nodes:
+        if node["op"] == "constant":
+            values[node["name"]] = Constant(arrays[node["name"]], node["shape"], node["parameter"])
+    for node in (node for node in nodes if node["op"] != "constant"):
+        value = values.get(node["name"]) or _result(site, node, values, source)
+        for name in names.get(node["name"], ()):
+            value = _named(value, name)
+        values[node["name"]] = value
+    return keras.Model(site.pixels, value.arranged(), name=graph["name"] + HEADLESS * is_headless)
+
+
+def _result(site: Site, node: Node, values: Mapping[str, Any], source: object) -> Any:
+    def given(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [given(each) for each in argument]
+        return values[argument["node"]] if isinstance(argument, dict) else argument
+
+    site.shape, site.module = node["shape"], ["", *node["modules"]][-1]
+    arguments = {"x" if key in ("self", "input") else key: given(each) for key, each in node["arguments"].items()}
+    try:
+        return OPERATIONS[node["op"]](site, **arguments)
+    except (NotImplementedError, ValueError, TypeError, AttributeError, LookupError) as error:
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise InputError(
+            f"{source} uses the operation {node['op']}, in {site.module or 'its forward()'}, in a way that cannot be "
+            f"converted ({cause}). {ANY_OTHER_MODEL}"
+        ) from None
+
+
+def _named(value: Value, name: str) -> Value:
+    """A feature has its channels last, and `pool` is a vector."""
+    shape = list(value.shape)
+    is_map = is_channels_first(shape) and value.order != (0, 3, 1, 2)
+    order = channels_last(4) if is_map or value.order == channels_last(4) else tuple(range(len(shape)))
+    if name == "pool" and len(shape) == 4 and shape[2:] == [1, 1]:
+        return Value.plain(keras.layers.Identity(name=name)(value.with_shape(shape[:2]).tensor)).with_shape(shape)
+    return Value(keras.layers.Identity(name=name)(value.arranged(order)), order, value.is_rectified)
+
+
+def _compare(model: keras.Model, arrays: Mapping[str, np.ndarray], source: object) -> None:
+    """In batches of two sizes, since an axis that was taken for the batch's would show in only one."""
+    pixels, expected = arrays["pixels"].astype(np.float32), arrays["outputs"]
+    try:
+        with tf.device("CPU"):  # A GPU may round its products to 10 bits.
+            found = np.concatenate([model(each, training=False) for each in (pixels[:1], pixels[1:])])
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{source} does not run once it is converted ({cause}). {ANY_OTHER_MODEL}") from None
+    found = tf.nn.softmax(found).numpy() if "probabilities" in arrays else found
+    difference, largest = np.abs(found - expected).max(), np.abs(expected).max()
+    if not difference <= TOLERANCE * largest:
+        raise InputError(
+            f"once {source} is converted, its outputs differ from PyTorch's by {difference:.2g}, where the largest is "
+            f"{largest:.2g}, so the conversion is refused. {ANY_OTHER_MODEL}"
+        )
+    log.info("The converted outputs are within %.1e of PyTorch's, of which the largest is %.3g.", difference, largest)

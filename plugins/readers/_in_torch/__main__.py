@@ -1,0 +1,33 @@
+"""Given a folder with a request.json, it adds graph.json and graph.npz, or refusal.txt."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from .definitions import from_checkpoint
+from .errors import REFUSED, RefusalError
+from .hub import from_folder
+from .tracing import trace
+
+
+def main(folder: Path) -> None:
+    request = json.loads((folder / "request.json").read_text(encoding="utf-8"))
+    if "architecture" in request:
+        with np.load(folder / "checkpoint.npz") as stored:
+            names, *values = stored.values()
+        network = from_checkpoint(dict(zip(names.tolist(), values, strict=True)), **request)
+    else:
+        network = from_folder(**request)
+    graph, arrays = trace(network)
+    np.savez(folder / "graph.npz", **arrays)
+    (folder / "graph.json").write_text(json.dumps(graph), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]))
+    except RefusalError as error:
+        Path(sys.argv[1], "refusal.txt").write_text(str(error), encoding="utf-8")
+        sys.exit(REFUSED)

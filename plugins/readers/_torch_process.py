@@ -1,0 +1,50 @@
+"""Having PyTorch's own Python trace a model."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from framework import InputError, log, torch_python
+
+from ._graphs.building import converted
+from ._in_torch.errors import REFUSED
+
+SETUP = (
+    "Run `python -m tools.setup_torch`, or set STILLHOUSE_TORCH_PYTHON to a Python that has PyTorch, torchvision, "
+    "timm and transformers."
+)
+# The folder goes last on the path, so that it hides nothing of that Python's own.
+_START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module('_in_torch', run_name='__main__')"
+
+
+def by_graph(source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray] = {}) -> keras.Model:
+    """The model that `request` describes, in stock Keras layers."""
+    log.info("Converting %s with PyTorch.", source)
+    with tempfile.TemporaryDirectory() as scratch:
+        trace_into(Path(scratch), source, request, checkpoint)
+        with np.load(Path(scratch, "graph.npz")) as arrays:
+            return converted(json.loads(Path(scratch, "graph.json").read_bytes()), arrays, source)
+
+
+def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray]) -> None:
+    (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
+    np.savez(folder / "checkpoint.npz", np.array(list(checkpoint), str), *checkpoint.values())
+    words = [torch_python(), "-P", "-c", _START, str(Path(__file__).parent), str(folder)]
+    # Unfused, timm's attention is plain products, which broadcast a mask without copying it for each image.
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TIMM_FUSED_ATTN": "0"}
+    try:
+        done = subprocess.run(words, env=variables, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot start {words[0]}: {error.strerror}. {SETUP}") from None
+    if done.returncode == REFUSED and (refusal := folder / "refusal.txt").is_file():
+        raise InputError(f"{source} {refusal.read_text(encoding='utf-8')}")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise InputError(f"converting {source} needs PyTorch, which failed in {words[0]} ({cause}). {SETUP}")
