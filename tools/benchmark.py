@@ -7,6 +7,8 @@ python -m tools.benchmark [SUITE ...]
   search        a round of EKG's search on ResNet-56, against its bare passes
   fast_recipe   the arithmetic of experiments/cifar_fast.py, against a plain matrix product
   bank          making a bank with ResNet-56, against PyTorch's inference
+  converted     hub models after their conversion, against PyTorch's inference (needs --models)
+  replay        the cost of a step with a replayed teacher and with an online one
   resnet18      as speed, for ResNet-18 at 224 pixels
   host          what a step and its batch cost Python, which limits a small network on a GPU
   resources     time to the first step, peak memory, and the input pipeline's own rate
@@ -38,6 +40,8 @@ SUITES = {
     "search": search.rounds,
     "fast_recipe": speed.fast_recipe,
     "bank": speed.bank,
+    "converted": speed.converted,
+    "replay": speed.replay,
     "resnet18": speed.resnet18,
     "host": host.host_cost,
     "resources": resources.start_and_memory,
@@ -51,6 +55,7 @@ flags.DEFINE_integer("rounds", 9, "Turns that each contender takes.", lower_boun
 flags.DEFINE_integer("steps", 4, "Steps a turn. Use 200 or so on a GPU.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_string("data_dir", None, "CIFAR-10, for resources. Default: random images of its size.", flag_values=FLAGS)
 flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg.", flag_values=FLAGS)
+flags.DEFINE_list("models", [], "OWNER/NAME of hub models to download, for converted.", flag_values=FLAGS)
 flags.DEFINE_string("torch_python", framework.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
 
 
@@ -60,13 +65,16 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
             raise InputError(f"there is no suite '{name}'. {suggest(name, SUITES)}")
     if "jpeg" in arguments and not FLAGS.images:
         raise InputError("the suite jpeg needs real images. Pass --images=FOLDER.")
+    if "converted" in arguments and not FLAGS.models:
+        raise InputError("the suite converted needs hub models. Pass them as --models=facebook/dinov2-small.")
     torch = _output_of(FLAGS.torch_python, "-c", "import torch; print(torch.__version__)")
-    if "bank" in arguments and not torch:
-        raise InputError("the suite bank needs PyTorch. Run `make setup-torch`, or pass --torch_python.")
+    for name in () if torch else {"bank", "converted"} & set(arguments):
+        raise InputError(f"the suite {name} needs PyTorch. Run `python -m tools.setup_torch`, or pass --torch_python.")
+    os.environ["STILLHOUSE_TORCH_PYTHON"] = FLAGS.torch_python
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras")]
     processor, python = in_own_process(_processor), f"Python {platform.python_version()}"
     print(_hardware(processor), python, *versions, f"torch {torch or 'not installed'}", sep="; ")
-    given = FLAGS.rounds, FLAGS.steps, FLAGS.data_dir, FLAGS.images, FLAGS.torch_python if torch else None
+    given = FLAGS.rounds, FLAGS.steps, FLAGS.data_dir, FLAGS.images, FLAGS.models, FLAGS.torch_python if torch else None
     for name in arguments or ["speed"]:
         with tempfile.TemporaryDirectory(prefix="stillhouse-benchmark-") as scratch:
             os.environ["STILLHOUSE_CACHE"] = str(Path(scratch) / "cache")

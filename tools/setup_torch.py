@@ -12,7 +12,7 @@ import venv
 from framework import torch_environment
 
 # timm imports torchvision, which must be chosen together with its torch.
-PACKAGES = ("torch>=2.6", "torchvision", "timm>=1.0.16", "transformers>=5", "numpy")
+PACKAGES = ("torch>=2.6", "torchvision", "timm", "transformers>=5", "numpy")
 
 
 def main(arguments: list[str]) -> int:

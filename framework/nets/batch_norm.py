@@ -58,7 +58,7 @@ def _is_foldable(layer: Any, inputs: tf.Tensor) -> bool:
     """In a lower precision, folding would round the kernel a second time."""
     return (
         tf.is_symbolic_tensor(inputs)
-        and inputs.op.type == "Conv2D"
+        and inputs.op.type in ("Conv2D", "DepthwiseConv2dNative")
         and inputs.op.get_attr("data_format") == b"NHWC"
         and inputs.dtype == layer.compute_dtype == "float32"
     )
@@ -70,7 +70,9 @@ def _folded_batch_norm(layer: Any, convolution: tf.Operation) -> tf.Tensor:
     shift = (layer.beta.value if layer.center else 0.0) - layer.moving_mean.value * scale
     images, kernel = convolution.inputs
     geometry = {name: convolution.get_attr(name) for name in ("strides", "padding", "explicit_paddings", "dilations")}
-    return tf.nn.bias_add(tf.raw_ops.Conv2D(input=images, filter=kernel * scale, name=FOLDED, **geometry), shift)
+    kernel *= scale if convolution.type == "Conv2D" else tf.reshape(scale, kernel.shape[2:])
+    convolve = getattr(tf.raw_ops, convolution.type)
+    return tf.nn.bias_add(convolve(input=images, filter=kernel, name=FOLDED, **geometry), shift)
 
 
 @contextlib.contextmanager

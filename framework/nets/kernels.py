@@ -47,6 +47,8 @@ def _kernel_for(layer: keras.Layer, fold: bool) -> Callable[..., tf.Tensor] | No
         return functools.partial(fused_batch_norm, fold=fold)
     if type(layer) is keras.layers.Dropout and layer.rate < 1:
         return _dropout
+    if type(layer) is keras.layers.Rescaling:
+        return _rescaled
     if type(layer) is keras.layers.MaxPooling2D and is_compiling_with_xla():
         return _max_pool if layer.data_format == "channels_last" else None
     return None
@@ -65,6 +67,13 @@ def _subsampled_if_narrow(convolve: Callable[..., tf.Tensor], arguments: dict[st
         inputs = tf.pad(inputs, tf.reshape(paddings, [-1, 2]))
     sliced = inputs[tuple(slice(None, None, stride) for stride in strides)]
     return convolve(**arguments | {"input": sliced, "strides": [1] * len(strides), "padding": "VALID"})
+
+
+def _rescaled(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
+    """A value for each of three channels is broadcast several times slower than one for a whole row of pixels."""
+    row = tf.ones([size or 1 for size in inputs.shape[2:]], layer.compute_dtype)
+    scale, offset = (keras.ops.cast(each, row.dtype) * row for each in (layer.scale, layer.offset))
+    return tf.cast(inputs, row.dtype) * scale + offset
 
 
 def _dropout(layer: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:

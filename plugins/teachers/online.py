@@ -23,7 +23,7 @@ from framework import (
     register,
 )
 
-from ._probe import fit_head, with_empty_head
+from ._probe import HEAD, fit_head, with_empty_head
 
 ImageSize = int | Literal["test", "train"]
 
@@ -52,9 +52,9 @@ class Online(Teacher):
         if not sources:
             raise InputError("teacher.sources is empty. List at least one run folder or weight file.")
         self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(sources)
-        # The numbers of the teachers that have a probe.
-        self.probed: list[int] = []
-        labelled, probes = dataset.train.labelled(rows.train), []
+        # By a teacher's number, the kernel and the bias of its probe.
+        self.probes: dict[int, list[np.ndarray]] = {}
+        labelled, fitted_on = dataset.train.labelled(rows.train), []
         for number, source in enumerate(sources):
             is_sized = isinstance(image_size, int) or str(source).startswith("hf://")
             model = load_network(source, options={"image_size": image_size} if is_sized else None)
@@ -62,10 +62,10 @@ class Online(Teacher):
                 self._teachers.append(TeacherNetwork(model, dataset, classes))
                 continue
             self._teachers.append(TeacherNetwork(with_empty_head(model, dataset), dataset))
-            self.probed.append(number)
             self.has_logits = len(np.unique(dataset.train.labels[labelled])) > 1
-            probes += [fit_head(self._teachers[-1], dataset, labelled)] if self.has_logits else []
-        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *probes)
+            fitted_on += [fit_head(self._teachers[-1], dataset, labelled)] if self.has_logits else []
+            self.probes[number] = self._teachers[-1].network.model.get_layer(HEAD).get_weights()
+        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *fitted_on)
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
         if scan and self.has_logits:

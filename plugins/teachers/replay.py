@@ -35,7 +35,7 @@ from framework import (
     writing,
 )
 
-from ._probe import FEATURE, HEAD
+from ._probe import FEATURE
 from ._replayed_draws import ReplayedDraws
 from ._store import SAME_VIEW, Shelf
 from .online import ImageSize, Online
@@ -89,8 +89,7 @@ class Replay(Online, Replaying):
         pieces = tf.split(tf.reshape(stored, [*views.shape[:2], -1]), list(map(math.prod, self._shapes.values())), -1)
         pairs = zip(self._shapes.items(), pieces, strict=True)
         found = {key: tf.reshape(piece, [*views.shape[:2], *shape]) for (key, shape), piece in pairs}
-        for number in self.probed:
-            kernel, bias = self._teachers[number].network.model.get_layer(HEAD).get_weights()
+        for number, (kernel, bias) in self.probes.items():
             found[number, LOGITS] = found[number, FEATURE] @ kernel + bias
         logits = tf.stack([found[number, LOGITS] for number in range(self.count)], -1)
         return TeacherOutputs(
@@ -102,7 +101,7 @@ class Replay(Online, Replaying):
         self._shapes = {
             (number, name): teacher.feature_shape(name) if name else (self._dataset.classes,)
             for number, teacher in enumerate(self._teachers)
-            for name in sorted({FEATURE if number in self.probed else LOGITS, *features})
+            for name in sorted({FEATURE if number in self.probes else LOGITS, *features})
         }
         split, networks = self._dataset.train, [teacher.fingerprint for teacher in self._teachers]
         key = digest(networks, list(self._shapes), split.checksums, fingerprint, self._plan.views, self._dtype)

@@ -23,9 +23,9 @@ def random_cifar(folder: Path, test_examples: int) -> str:
     return str(folder)
 
 
-def random_npz(path: Path, examples: int) -> dict[str, str]:
-    """A dataset's section: 8x8 images in 100 classes."""
-    images, labels = np.random.default_rng(0).integers(0, 256, (examples, 8, 8, 1), np.uint8), np.arange(examples) % 100
+def random_npz(path: Path, examples: int, shape: tuple[int, ...] = (8, 8, 1)) -> dict[str, str]:
+    """A dataset's section, with up to 100 classes."""
+    images, labels = np.random.default_rng(0).integers(0, 256, (examples, *shape), np.uint8), np.arange(examples) % 100
     np.savez(path, x_train=images, y_train=labels, x_test=images[:100], y_test=labels[:100])
     return {"name": "npz", "path": str(path)}
 

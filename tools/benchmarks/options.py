@@ -11,6 +11,7 @@ class Options:
     steps: int
     data_dir: str | None
     images: str | None
+    models: list[str]
     torch_python: str | None
     # Those that the hardware does not emulate.
     precisions: list[str]

@@ -1,4 +1,4 @@
-"""PyTorch as a contender: the same ResNet, channels last, on one fixed batch."""
+"""PyTorch as a contender: the same ResNet or hub model, on one fixed batch."""
 
 import itertools
 import json
@@ -35,11 +35,22 @@ def resnet(depth: int, classes: int) -> nn.Module:
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
 
 
+def from_hub(name: str) -> nn.Module:
+    import timm
+    import transformers
+
+    if name.startswith("timm/"):
+        return timm.create_model(f"hf-hub:{name}", pretrained=True)
+    return transformers.AutoModel.from_pretrained(name, return_dict=False)
+
+
 def prepared(spec: dict[str, Any]) -> tuple[nn.Module, torch.Tensor]:
-    device, layout = "cuda" if torch.cuda.is_available() else "cpu", torch.channels_last
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    layout = torch.contiguous_format if spec.get("channels_first") else torch.channels_last
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # As for the other contenders.
-    model = resnet(spec["depth"], spec["classes"]).to(device, memory_format=layout)
+    model = from_hub(spec["hub"]) if "hub" in spec else resnet(spec["depth"], spec["classes"])
+    model = model.to(device, memory_format=layout)
     images = torch.randn(spec["batch_size"], 3, spec["size"], spec["size"]).to(device, memory_format=layout)
     return torch.compile(model) if spec["compiled"] else model, images
 
@@ -64,7 +75,7 @@ def infer(spec: dict[str, Any], gate: Gate) -> None:
     model.eval()
     with torch.inference_mode():
         for number in itertools.count(1):
-            model(images).cpu()
+            model(images)[-1].cpu()
             gate(number)
 
 

@@ -12,7 +12,7 @@ from framework import InputError, load_tensorflow
 from ..records import make_record, write_shards
 from . import inputs
 from .options import Options, print_heading, print_row
-from .turns import Contender, describe, in_own_process, take_turns
+from .turns import WARM_UP_TURNS, Contender, describe, in_own_process, take_turns
 
 # A title, two contenders and a target. The figure is the first one's rate over the second one's.
 # A name that ends in * stands for the fastest of the contenders whose names start so.
@@ -146,6 +146,46 @@ def bank(options: Options) -> None:
     _race(options, contenders, ratios)
 
 
+def converted(options: Options) -> None:
+    for name in options.models:
+        side = in_own_process(_side_of, name)
+        inference = {"hub": name, "size": side, "batch_size": 16, "inference": True}
+        dataset = inputs.random_npz(options.scratch / "images.npz", 16 * options.steps, (side, side, 3))
+        config = {"dataset": dataset, "model": "pretrained", "init_from": f"hf://{name}", "new_head": True}
+        contenders = {
+            "PyTorch, channels first": _torch(options, inference | {"channels_first": True}, "float32", compiled=False),
+            "ours": Contender("run_ours", {"what": "bank", "config": config | {"eval_batch_size": 16}}, 16),
+            "PyTorch, channels last": _torch(options, inference, "float32", compiled=False),
+        }
+        _race(options, contenders, [(f"{name} / PyTorch's eager inference", "ours", "PyTorch*", "0.9 or more")])
+
+
+def _side_of(name: str) -> int:
+    return framework.load_network(f"hf://{name}").input_shape[1]
+
+
+def replay(options: Options) -> None:
+    config = inputs.cifar_config(inputs.random_cifar(options.scratch / "cifar", test_examples=10))
+    # No epoch ends within a turn, and the store is small.
+    config["train_examples"] = 128 * options.steps * (options.rounds + WARM_UP_TURNS + 1)
+    in_own_process(_save_model, config | {"model": {"name": "resnet", "depth": 56}}, options.scratch / "teacher.keras")
+    teacher = {"sources": str(options.scratch / "teacher.keras"), "scan": False}
+    contenders = {
+        "replay": _ours(options, config | {"loss": "kd", "teacher": teacher | {"name": "replay", "count": 1}}),
+        "plain": _ours(options, config),
+        "online": _ours(options, config | {"loss": "kd", "teacher": teacher | {"name": "online"}}),
+    }
+    ratios = [
+        ("time of kd with ResNet-56 replayed / a plain step", "plain", "replay", "1.1 or less"),
+        ("time of kd with ResNet-56 online / a plain step", "plain", "online", ""),
+    ]
+    _race(options, contenders, ratios)
+
+
+def _save_model(config: dict[str, Any], path: Path) -> None:
+    framework.Experiment(config).student.model.save(path)
+
+
 def resnet18(options: Options) -> None:
     records = inputs.noise_records(256)
     write_shards(options.scratch / "shards", "train", [records] * 4)
@@ -191,7 +231,7 @@ def _keras(config: dict[str, Any], what: str, onednn: bool = True, **spec: bool)
     return Contender("run_keras", full, config.get("batch_size", 128), environment=environment)
 
 
-def _torch(options: Options, spec: dict[str, int], precision: str, compiled: bool) -> Contender:
+def _torch(options: Options, spec: dict[str, Any], precision: str, compiled: bool) -> Contender:
     full = {**spec, "precision": precision, "compiled": compiled}
     # With frozen weights, the compiler folds batch norm as we do.
     environment = {"TORCHINDUCTOR_FREEZING": "1"} if spec.get("inference") else {}

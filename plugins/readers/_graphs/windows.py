@@ -75,8 +75,10 @@ def avg_pool2d(
     return Value(pooled if np.all(factors == 1) else ops.multiply(pooled, np.float32(factors)), IMAGES)
 
 
-def _adaptive_avg_pool2d(site: Site, x: Value, output_size: list[int]) -> Value:
+def adaptive_avg_pool2d(site: Site, x: Value, output_size: list[int]) -> Value:
     inputs = x.arranged(IMAGES)
+    if max(output_size) == 1:
+        return Value(layers.GlobalAveragePooling2D(keepdims=True)(inputs), IMAGES)
     window, rest = np.divmod(inputs.shape[1:3], output_size)
     if rest.any():
         return Value(layers.AdaptiveAveragePooling2D(tuple(output_size))(inputs), IMAGES)
@@ -128,7 +130,7 @@ OPERATIONS = {
         convolution,
         max_pool2d_with_indices,
         avg_pool2d,
-        _adaptive_avg_pool2d,
+        adaptive_avg_pool2d,
         constant_pad_nd,
         upsample_bilinear2d,
     )

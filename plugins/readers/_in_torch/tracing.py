@@ -15,7 +15,7 @@ from .errors import RefusalError
 # PyTorch breaks every other operation down into its core set. These are whole layers or functions in Keras too.
 WHOLE = (
     *("linear", "matmul", "scaled_dot_product_attention", "roll", "silu", "hardswish", "hardsigmoid", "mish"),
-    *("softplus", "elu", "gelu", "leaky_relu", "hardtanh", "squeeze", "stack"),
+    *("softplus", "elu", "gelu", "leaky_relu", "hardtanh", "squeeze", "stack", "adaptive_avg_pool2d"),
     *("upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
 REFERENCE_IMAGES = 3

@@ -66,7 +66,10 @@ def convolutions_with_batch_norm(seed):
     for number in range(3):
         size, stride, scale, center, bias, shortcut = generator.integers(2, size=6).tolist()
         padding = generator.choice(["same", "valid"]).item()
-        convolved = layers.Conv2D(4, 1 + 2 * size, 1 + stride, padding, use_bias=bias and number, name=f"c{number}")(x)
+        kind = layers.DepthwiseConv2D if number == 1 else layers.Conv2D
+        width = {"depth_multiplier": 1 + seed % 2} if number == 1 else {"filters": 4}
+        geometry = {"kernel_size": 1 + 2 * size, "strides": 1 + stride, "padding": padding}
+        convolved = kind(**width, **geometry, use_bias=bias and number, name=f"c{number}")(x)
         x = layers.BatchNormalization(scale=bool(scale), center=bool(center))(convolved)
         x = layers.ReLU()(x + convolved if shortcut else x)
     model = keras.Model(pixels, layers.GlobalAveragePooling2D()(x))
@@ -103,6 +106,15 @@ def test_the_logits_have_a_gradient_for_a_feature_ahead_of_batch_norm():
     expected = slopes(tf.constant(images))
     assert np.any(expected)
     np.testing.assert_allclose(tf.function(slopes, autograph=False)(images), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1 / 255, 0), ([0.1, 0.2, 0.3], [-1, 0, 2.5]), (2, [[[1, 2, 3]]])])
+@pytest.mark.parametrize("shape", [(4, 5, 3), (3, 3, 3), (3,)])
+def test_rescaling_gives_the_very_numbers_of_keras(scale, offset, shape):
+    layer = keras.layers.Rescaling(scale, offset)
+    images = np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype(np.float32)
+    found = framework.Network(keras.Sequential([keras.Input(shape), layer]))([], tf.constant(images)).logits
+    np.testing.assert_array_equal(found, layer(images), strict=True)
 
 
 class Probe(keras.layers.Layer):
