@@ -1,4 +1,4 @@
-"""Reading PyTorch's weights, and building its students. Only the tests of pickled files need PyTorch."""
+"""Reading PyTorch's weights, and building its students. No test here needs PyTorch."""
 
 import hashlib
 import http.server
@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import framework
 from framework import ArraySplit, Dataset
-from tests.support import command, environment, put_file, refused, tiny
+from tests.support import REFERENCE, command, environment, put_file, refused, tiny
 from tests.torch_weights import DEVIATION, MEAN, families, images, state_dict
 
 FAMILIES = families()
@@ -116,7 +116,7 @@ def test_what_is_not_exactly_a_known_family_is_refused():
         "quantised": whole | {"fc.weight": whole["fc.weight"].astype(np.int8)},
     }
     for cause, arrays in cases.items():
-        with refused(cause, "first keys", "make_bank"):
+        with refused(cause, "first keys", "--architecture"):
             framework.load_network(written(arrays), options=OPTIONS)
     Path("cut.safetensors").write_bytes(Path("net.safetensors").read_bytes()[:-9])
     with refused("truncated"):
@@ -135,38 +135,12 @@ def test_what_is_missing_is_named(monkeypatch):
     Path("a.safetensors").touch()
     with refused("safetensors", "pip install '.[hub]'"):
         framework.load_network("a.safetensors", options=OPTIONS)
-    put_file("a.pth", "")
     put_file("hidden/torch.py", "raise ModuleNotFoundError('No module named torch')")
     monkeypatch.setenv("PYTHONPATH", "hidden")
     for python in (sys.executable, "absent/python"):
         monkeypatch.setenv("STILLHOUSE_TORCH_PYTHON", python)
-        with refused(python, "make setup-torch"):
-            framework.load_network("a.pth", options=OPTIONS)
-
-
-SAVING = """
-import numpy, torch
-tensors = {key: torch.tensor(value) for key, value in numpy.load("state.npz").items()}
-prefixed = {f"module.{key}": value for key, value in tensors.items()}
-torch.save(tensors, "bare.pt")
-torch.save({"model": tensors, "epoch": 240}, "new.pth")
-torch.save({"state_dict": prefixed, "best_prec1": 91.7}, "old.th", _use_new_zipfile_serialization=False)
-torch.save(torch.nn.Linear(1, 1), "whole.pt")
-torch.save({"net": tensors}, "other.pt")
-"""
-
-
-@pytest.mark.slow
-def test_pickled_files():
-    if subprocess.run([framework.torch_python(), "-c", "import torch"], capture_output=True).returncode:
-        pytest.skip("it needs `make setup-torch`")
-    np.savez("state.npz", **state())
-    subprocess.run([framework.torch_python(), "-c", SAVING], check=True)
-    for file in ("bare.pt", "new.pth", "old.th"):
-        assert_is(framework.load_network(file, options=OPTIONS), "resnet14")
-    for file, cause in (("whole.pt", "would run code"), ("other.pt", "the keys net")):
-        with refused(cause, "model.state_dict()"):
-            framework.load_network(file, options=OPTIONS)
+        with refused(python, "tools.setup_torch"):
+            framework.load_network(REFERENCE / "pytorch" / "whole.pth", options=OPTIONS | {"architecture": "timm:a"})
 
 
 @pytest.mark.slow
@@ -189,6 +163,7 @@ def hub():
         "/timm/plain/resolve/main/model.safetensors": safetensors.numpy.save(state("torchvision_basic")),
         "/timm/blurred/resolve/main/config.json": json.dumps(config | {"architecture": "resnetblur18"}).encode(),
     }
+    files["/timm/blurred/resolve/main/model.safetensors"] = files["/timm/plain/resolve/main/model.safetensors"]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -212,6 +187,7 @@ def hub():
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(Path("hub").absolute()),
             "HF_HUB_OFFLINE": "0",
+            "STILLHOUSE_TORCH_PYTHON": "absent/python",
             "no_proxy": "127.0.0.1",
         }
         server.shutdown()
@@ -252,5 +228,5 @@ def test_a_hub_model_brings_its_normalisation_and_names_and_needs_no_pytorch(hub
     for logits in (student, teacher):
         np.testing.assert_allclose(logits, np.array(FAMILIES["torchvision_basic"]["logits"])[:, ::-1], atol=1e-4)
     assert "a check downloads nothing" in checked
-    assert "resnetblur18" in blurred and "make_bank" in blurred
+    assert "tools.setup_torch" in blurred, "its names fit a plain ResNet too, so only its graph can tell"
     assert "Check the name" in absent and "Write it like" in malformed

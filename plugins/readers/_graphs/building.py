@@ -10,14 +10,13 @@ import tensorflow as tf
 from framework import HEADLESS, InputError, log
 
 from ...models._layers import normalisation
-from .features import Node, feature_names, inputs_of, is_channels_first
+from .features import KERNELS, Node, feature_names, inputs_of, is_channels_first
 from .operations import OPERATIONS
 from .values import Constant, Site, Value, channels_last
 
 # The largest difference that passes, as a share of the largest output.
 TOLERANCE = 1e-4
 ANY_OTHER_MODEL = "It can still teach through a bank: give framework.make_bank a function (docs/teachers.md)."
-_HEADS = ("linear", "convolution", "matmul", "mm", "addmm")
 
 
 def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> keras.Model:
@@ -56,10 +55,15 @@ def _built(
     if is_headless is None:
         is_headless = not weighted or "norm" in weighted[-1]["op"]
     names = feature_names(nodes, {node["name"] for node in weighted})
-    head = next((node for node in reversed(weighted) if node["op"] in _HEADS), None)
+    head = next((node for node in reversed(weighted) if node["op"] in KERNELS), None)
     pooled = nodes[-1]["name"] if is_headless or not head else next(inputs_of(head["arguments"]))
     names[pooled].append("pool")
-    for name in ("pixels", "normalise", "fc" * is_headless, *(name for each in names.values() for name in each)):
+    for name in (
+        "pixels",
+        "normalise",
+        *["fc", "probe"] * is_headless,
+        *(name for each in names.values() for name in each),
+    ):
         site.name(name)
 
     normalise = normalisation(*(tuple(255 * value for value in graph[key]) for key in ("mean", "deviation")))

@@ -2,13 +2,14 @@
 
 import collections
 import itertools
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 Node = dict[str, Any]
-STAGES_OF_ONE_SIZE = 3
+USUAL_NAMES = re.compile(r"stem|stage\d+|pool")
+KERNELS = ("linear", "convolution", "matmul", "mm", "addmm")
 
 
 def inputs_of(value: Any) -> Iterator[str]:
@@ -25,29 +26,25 @@ def feature_names(nodes: list[Node], weighted: set[str]) -> dict[str, list[str]]
     A block is a numbered module, made of others, whose output is all that the rest of the network reads. A stage ends
     with the last block of each size, and if all have one size, after each third of them.
     """
-    live = _of_the_pixels(nodes)
-    trunk, members = _trunk(live), collections.defaultdict(list)
-    for place, node in enumerate(live):
-        for module in node.get("modules", ())[: -1 if node["name"] in weighted else None]:
-            members[module].append(place)
-    blocks = {
-        module: places[-1]
-        for module, places in members.items()
-        if module[-1].isdigit() and places[-1] in trunk and _is_a_map(live[places[-1]])
-        if any(live[place]["name"] in weighted for place in places)
-    }
-    names = collections.defaultdict(list)
-    for module, place in blocks.items():
-        names[live[place]["name"]].append(module)
-    ends = sorted(set(blocks.values()))
-    stages = [list(group)[-1] for _, group in itertools.groupby(ends, lambda place: _positions(live[place]["shape"]))]
-    if len(stages) == 1:
-        stages = [ends[-(-stage * len(ends) // STAGES_OF_ONE_SIZE) - 1] for stage in range(1, STAGES_OF_ONE_SIZE + 1)]
-    for number, place in enumerate(stages, 1):
-        names[live[place]["name"]].append(f"stage{number}")
-    if blocks:
-        first = min(members[module][0] for module in blocks)
-        names[live[max(place for place in trunk if place < first)]["name"]].append("stem")
+    live, names = _of_the_pixels(nodes), collections.defaultdict(list)
+    with_weights = [place for place, node in enumerate(live) if node["name"] in weighted]
+    maps = [place for place in _trunk(live) if _is_a_map(live[place]) and place >= min(with_weights, default=0)]
+    blocks = {path: places for path, places in _modules(live, weighted).items() if places[-1] in maps}
+    for path, places in blocks.items():
+        names[live[places[-1]]["name"]] += [] if USUAL_NAMES.fullmatch(path) else [path]
+    # A plain chain of layers, such as a VGG, has no blocks.
+    ends = sorted({places[-1] for places in blocks.values()}) or maps
+    start = min((places[0] for places in blocks.values()), default=0)
+    stem = max((place for place in maps if place < start), default=min(ends, default=0))
+    # A block's first convolution may be a block too, and is then the last thing of the earlier size.
+    whole = {places[-1] for places in blocks.values() if sum(live[each]["op"] in KERNELS for each in places) > 1}
+    sizes = itertools.groupby((end for end in ends if end > stem), lambda end: _positions(live[end]["shape"]))
+    groups = [list(group) for _, group in sizes]
+    stages = [max(whole.intersection(group) or group) for group in groups]
+    if len(groups) == 1:
+        stages = [groups[0][math.ceil(len(groups[0]) * third / 3) - 1] for third in (1, 2, 3)]
+    for number, place in enumerate([stem, *stages] if ends else ()):
+        names[live[place]["name"]].append(f"stage{number}" if number else "stem")
     return names
 
 
@@ -64,16 +61,27 @@ def _of_the_pixels(nodes: list[Node]) -> list[Node]:
     return list(reached.values())
 
 
-def _trunk(live: list[Node]) -> set[int]:
+def _modules(live: list[Node], weighted: set[str]) -> dict[str, list[int]]:
+    """The places in each numbered module that holds layers with weights."""
+    members = collections.defaultdict(list)
+    for place, node in enumerate(live):
+        for path in node["modules"][: -1 if node["name"] in weighted else None]:
+            members[path].append(place)
+    numbered = {path: places for path, places in members.items() if path[-1].isdigit()}
+    return {path: places for path, places in numbered.items() if any(live[each]["name"] in weighted for each in places)}
+
+
+def _trunk(live: list[Node]) -> list[int]:
     """The places that nothing reaches past."""
     last_read = {name: place for place, node in enumerate(live) for name in inputs_of(node["arguments"])}
     reach = itertools.accumulate((last_read.get(node["name"], 0) for node in live), max, initial=0)
-    return {place for place, furthest in zip(range(len(live)), reach, strict=False) if furthest <= place}
+    return [place for place, furthest in zip(range(len(live)), reach, strict=False) if furthest <= place]
 
 
 def _is_a_map(node: Node) -> bool:
-    return len(node["shape"]) > 2 and node["shape"][0] is None and _positions(node["shape"]) > 1
+    shape = node["shape"]
+    return len(shape) > 2 and shape[0] is None and None not in shape[1:] and _positions(shape) > 1
 
 
 def _positions(shape: list[Any]) -> int:
-    return int(np.prod(shape[2:] if is_channels_first(shape) else shape[1:-1]))
+    return math.prod(shape[2:] if is_channels_first(shape) else shape[1:-1])

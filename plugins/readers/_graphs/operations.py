@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers, ops
 
 from . import windows
-from .values import Constant, Site, Value, channels_last
+from .values import LOWEST, Constant, Site, Value, channels_last
 
 Operand = Value | Constant
 OPERATIONS: dict[str, Callable[..., Any]] = dict(windows.OPERATIONS)
@@ -107,10 +107,22 @@ def _elementwise(function: Callable[..., keras.KerasTensor]) -> Callable[..., Va
     return apply
 
 
-_SAME_NAMES = ("add", "maximum", "minimum", "sqrt", "rsqrt", "exp", "log", "abs", "erf", "reciprocal", "sin", "cos")
+_SAME_NAMES = ("maximum", "minimum", "sqrt", "rsqrt", "exp", "log", "abs", "erf", "reciprocal", "sin", "cos")
 _OTHER_NAMES = {"sub": "subtract", "mul": "multiply", "div": "true_divide", "pow": "power", "neg": "negative"}
 OPERATIONS |= {name: _elementwise(getattr(ops, _OTHER_NAMES.get(name, name))) for name in (*_SAME_NAMES, *_OTHER_NAMES)}
 OPERATIONS["where"] = lambda site, x, condition, other: _elementwise(ops.where)(site, condition, chosen=x, other=other)
+
+
+def _is_zero(given: Any) -> bool:
+    return isinstance(given, Constant) and not given.parameter and not given.array.any()
+
+
+@operation("add")
+def _add(site: Site, x: Any, other: Any, alpha: float = 1) -> Value:
+    """transformers adds a mask of zeros to every table of attention scores."""
+    if _is_zero(other) and isinstance(x, Value) and list(x.shape) == site.shape:
+        return x
+    return _elementwise(ops.add)(site, x, alpha, other=other)
 
 
 def _reduction(function: Callable[..., keras.KerasTensor]) -> Callable[..., Value]:
@@ -172,11 +184,14 @@ def _attention(
     site: Site, query: Operand, key: Value, value: Value, attn_mask: Any, is_causal: bool, scale: Any, **_: Any
 ) -> Value:
     query, rank = site.value(query), len(key.order)
-    if is_causal or (isinstance(attn_mask, Constant) and attn_mask.array.dtype == bool):
-        raise NotImplementedError("its mask is causal or boolean")
+    if is_causal:
+        raise NotImplementedError("it is causal")
+    if isinstance(attn_mask, Constant) and attn_mask.array.dtype == bool:
+        attn_mask = Constant(np.where(attn_mask.array, 0, LOWEST).astype(np.float32), attn_mask.shape, None)
     scaled = query.arranged() * (scale or float(query.tensor.shape[query.axis(-1)]) ** -0.5)
     scores = ops.matmul(scaled, key.arranged((*range(rank - 2), rank - 1, rank - 2)))
-    scores = ops.add(scores, site.operand(attn_mask, tuple(range(rank)))) if attn_mask else scores
+    if attn_mask and not _is_zero(attn_mask):
+        scores = ops.add(scores, site.operand(attn_mask, tuple(range(rank))))
     return Value.plain(ops.matmul(layers.Softmax()(scores), value.arranged()))
 
 
@@ -199,6 +214,11 @@ def _permute(site: Site, x: Value, dims: list[int]) -> Value:
 @operation("clone", "alias", "detach", "_to_copy")
 def _unchanged(site: Site, x: Value, **_: Any) -> Value:
     return x
+
+
+@operation("copy")
+def _copy(site: Site, src: Operand, **_: Any) -> Value:
+    return site.expanded(site.value(src), site.shape)
 
 
 @operation("getitem")
@@ -228,6 +248,17 @@ def _slice(site: Site, x: Value, dim: int, start: int | None, end: int | None, s
     if not axis:  # Keras cannot slice the first axis of a symbolic tensor.
         return x.like(ops.take(x.tensor, np.array(picked, np.int32), 0))
     return x.like(x.tensor[(slice(None),) * axis + (slice(picked.start, picked.stop, step),)])
+
+
+@operation("slice_scatter")
+def _overwrite(site: Site, x: Value, src: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    """What an operation in place on a slice becomes."""
+    if step != 1:
+        raise NotImplementedError("it has a step")
+    size = x.shape[dim] or 1
+    start, end, _ = slice(start, end).indices(size)
+    before, after = ([_slice(site, x, dim, low, high)] if low < high else [] for low, high in ((0, start), (end, size)))
+    return _concatenate(site, [*before, src, *after], dim)
 
 
 @operation("select")

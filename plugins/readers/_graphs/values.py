@@ -128,16 +128,20 @@ class Site:
         return given.with_shape([1] * (len(order) - len(given.order)) + list(given.shape)).arranged(order)
 
     def value(self, given: Value | Constant) -> Value:
-        """A parameter becomes the one row of an Embedding, which is the stock layer that holds a free weight."""
+        """No stock layer holds a free weight, so a parameter becomes the bias of a layer norm that is given zeros.
+
+        As a bias, a class token or a layer scale is also spared the weight decay, as it is by timm.
+        """
         if isinstance(given, Value):
             return given
         array = np.maximum(given.array, LOWEST, dtype=np.float32)
+        zero = ops.cast(ops.min(self._zeros), "float32")
         if given.parameter:
-            row = ops.min(self._zeros, 0, keepdims=True)
-            table = self.layer(layers.Embedding, row, given, [array.reshape(1, -1)], input_dim=1, output_dim=array.size)
-            tensor = ops.reshape(table, array.shape)
+            zeros = ops.tile(ops.reshape(zero, (1, 1)), (1, array.size))
+            bias = self.layer(layers.LayerNormalization, zeros, given, [array.ravel()], scale=False)
+            tensor = ops.reshape(bias, array.shape)
         else:
-            tensor = ops.add(ops.cast(ops.min(self._zeros), "float32"), array)
+            tensor = ops.add(zero, array)
         return self.expanded(Value.plain(tensor), given.shape)
 
     def expanded(self, value: Value, shape: Shape) -> Value:

@@ -49,7 +49,7 @@ def find_state(checkpoint: State, telling: Collection[str], prefix: str | None) 
                 f"also holds averaged weights, such as {key}, which are not a whole state dict. Load them into the "
                 f"model and save that, or take the raw weights with --prefix='{chosen}'."
             )
-        if chosen != wrapper and key in (wrapper + name for name in _under(arrays, wrapper)):
+        if wrapper not in copies and key.startswith(wrapper) and "/" not in key[len(wrapper) :]:
             raise RefusalError(
                 f"has {key} beside the network under {chosen}, so that may be only a part of the model. Give the "
                 f"whole as --architecture=FILE.py:FUNCTION, or take that part with --prefix='{chosen}'."

@@ -1,0 +1,273 @@
+"""Teachers without a head, and teachers whose outputs are stored for repeated views."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import framework
+from plugins.teachers import replay
+from plugins.teachers._probe import logistic_regression
+from plugins.teachers._replayed_draws import ReplayedDraws
+from tests.known_teachers import arrays, draw, folders
+from tests.support import (
+    command,
+    config_flag,
+    finish,
+    group,
+    logged,
+    put_file,
+    refused,
+    saved,
+    small,
+    start,
+    tf_configs,
+    wait_until,
+)
+
+CROPS = {"name": "crop_flip", "padding": 2, "contrast": 0.4}
+
+
+def teacher_file(classes=12, seed=1, path="teacher.keras"):
+    """Any shift or flip of a view changes its outputs. Without `classes` it has no head."""
+    keras.utils.set_random_seed(seed)
+    pixels = keras.Input((8, 8, 3))
+    x = keras.layers.Conv2D(5, 3, padding="same", name="stage1")(keras.layers.Rescaling(1 / 64, -2)(pixels))
+    x = keras.layers.Dense(16, name="pool")(keras.layers.Flatten()(x))
+    outputs = keras.layers.Dense(classes)(x) if classes else x
+    keras.Model(pixels, outputs, name="net" + framework.HEADLESS * (not classes)).save(path)
+    return path
+
+
+def replaying(classes=12, teacher=(), **changes):
+    section = {"name": "replay", "sources": [teacher_file(classes)], "count": 2, "scan": False} | dict(teacher)
+    return small(dataset=arrays(count=48), augmentation=CROPS, loss="kd", teacher=section, epochs=3) | changes
+
+
+def seen_in_training(config):
+    """For each step: the examples, the student's views, and the teacher's outputs as a loss gets them."""
+    experiment = framework.Experiment(config)
+    experiment.prepare_teacher()
+    plan, teacher = experiment.plan, experiment.teacher
+    for step in range(plan.total_steps):
+        batch = experiment.batches._share(experiment.order(step // plan.steps_per_epoch), step, 0, "CPU:0")
+        views = np.reshape(batch.images, (plan.batch_size, plan.views, 8, 8, 3))
+        stored = tf.reshape(batch.stored, [plan.batch_size, -1])
+        outputs = teacher.predict(teacher.weights, views, stored, experiment.loss.teacher_features)
+        yield np.ravel(batch.indices), views, outputs
+
+
+def stores():
+    return sorted(path.parent for path in Path("cache").rglob("values"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"views": 2, "loss": {"name": "fitnet", "feature": "stage1"}},
+        {"augmentation": {"name": "inception_crop", "randaugment_operations": 2}, "sampler": "balanced"},
+        {"views": 2, "augmentation": {"name": "per_view", "first": "none", "others": CROPS}},
+    ],
+)
+def test_the_stored_outputs_are_the_teachers_for_the_very_views_that_the_student_sees(changes):
+    config = replaying(**changes)
+    config["dataset"] = folders(each=4) if "sampler" in changes else config["dataset"]
+    model = keras.saving.load_model("teacher.keras")
+    oracle = keras.Model(model.input, [model.output, model.get_layer("stage1").output])
+    for _, views, outputs in seen_in_training(config):
+        logits, maps = oracle(views.reshape(-1, 8, 8, 3))
+        np.testing.assert_allclose(np.reshape(outputs.logits, logits.shape), logits, atol=1e-4)
+        if "loss" in changes:
+            np.testing.assert_allclose(np.reshape(outputs.features["stage1"], maps.shape), maps, atol=1e-4)
+
+
+def test_an_example_has_count_views_in_turn_under_any_seed_and_batch_size():
+    def views_by_epoch(**changes):
+        indices, views, _ = zip(*seen_in_training(replaying(**changes)), strict=True)
+        indices, views = np.reshape(indices, (3, 48)), np.reshape(views, (3, 48, -1))
+        return np.take_along_axis(views, indices.argsort(1)[..., None], 1)
+
+    first = views_by_epoch()
+    assert (first[0] == first[2]).all() and (first[0] != first[1]).any(1).all()
+    np.testing.assert_array_equal(first, views_by_epoch(seed=5, batch_size=12))
+    assert len(stores()) == 2
+
+
+def test_the_draws_are_uniform_and_independent():
+    indices, visits = np.divmod(np.arange(20_000), 4)
+    draws = ReplayedDraws(tf.constant(indices), tf.constant(visits))
+    columns = np.c_[draws.uniform(2), draws.uniform(), draws.integers(below=1000) / 1000]
+    assert np.abs(np.sort(columns, 0) - np.linspace(0, 1, 20_000)[:, None]).max() < 0.015
+    neighbours = np.c_[columns, np.roll(columns, 1, 0), np.roll(columns, 4, 0), draws.normal()]
+    assert np.abs(np.corrcoef(neighbours.T) - np.eye(13)).max() < 0.03
+    assert neighbours[:, -1].std() == pytest.approx(1, abs=0.02)
+
+
+def test_a_store_of_anything_else_is_never_used(notes):
+    def is_stored_anew(config):
+        before = notes().count("Storing")
+        framework.Experiment(config).prepare_teacher()
+        return notes().count("Storing") > before
+
+    config = replaying(epochs=1)
+    assert is_stored_anew(config)
+    assert "48 views, which takes 2.30kB" in notes() and (stores()[0] / "values").stat().st_size == 48 * 12 * 4
+    assert not is_stored_anew(config | {"seed": 3, "optimizer": "sam", "holdout": 12, "loss": "dkd"})
+    assert is_stored_anew(config | {"epochs": 2}) and notes().count("48 views") == 2
+    assert is_stored_anew(config | {"augmentation": CROPS | {"contrast": 0.41}})
+    assert is_stored_anew(config | {"teacher": config["teacher"] | {"sources": [teacher_file(seed=2, path="b.keras")]}})
+    data = dict(np.load("data.npz"))
+    data["x_train"][47, 0, 0, 0] ^= 1
+    np.savez("data.npz", **data)
+    assert is_stored_anew(config)
+    for folder in stores():
+        (folder / "values").write_bytes(b"cut short")
+    assert is_stored_anew(config)
+
+
+AUGMENTATIONS = """
+import os, pathlib, time, tensorflow as tf, framework
+
+@framework.register("augmentation")
+def by_the_weather():
+    shift = float(os.environ["MY_SHIFT"])
+    return framework.Augmentation(lambda images, draws: tf.cast(images, tf.float32) + shift)
+
+@framework.register("augmentation")
+def with_neighbours():
+    return framework.Augmentation(lambda images, draws: tf.maximum(images, tf.roll(images, 1, 0)))
+
+@framework.register("augmentation")
+def slow():
+    def wait(indices):
+        time.sleep(4 * pathlib.Path("slow").exists() * (len(list(pathlib.Path("cache").rglob("signatures.npy"))) == 2))
+        return tf.constant(0.0)
+
+    def apply(images, draws):
+        waited = tf.ensure_shape(tf.py_function(wait, [draws.indices], tf.float32), [])
+        return tf.cast(images, tf.float32) + 50 * draws.uniform(1, 1, 3) + waited
+
+    return framework.Augmentation(apply)
+"""
+
+
+def test_views_that_follow_from_more_than_the_config_get_a_store_of_their_own(monkeypatch):
+    put_file("my_views.py", AUGMENTATIONS)
+    for shift in ("1", "2", "1"):
+        monkeypatch.setenv("MY_SHIFT", shift)
+        framework.Experiment(
+            replaying(plugins=["my_views.py"], model="linear", augmentation="by_the_weather", epochs=1)
+        ).prepare_teacher()
+    assert len(stores()) == 2
+
+
+def test_what_cannot_be_replayed_is_refused(monkeypatch):
+    put_file("my_views.py", AUGMENTATIONS)
+    cases = {
+        "unmixed": {"mix": "mixup"},
+        "multiple": {"views": 3},
+        "rest of the batch": {"plugins": ["my_views.py"], "model": "linear", "augmentation": "with_neighbours"},
+    }
+    for cause, changes in cases.items():
+        with refused(cause):
+            framework.Experiment(replaying(**changes)).prepare_teacher()
+    monkeypatch.setattr(replay.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9000, 8000, 1000))
+    with refused("needs 4.61kB", "1.00kB free", "float16"):
+        framework.Experiment(replaying()).prepare_teacher()
+    assert not stores()
+
+
+def test_a_check_stores_nothing():
+    framework.check(framework.Experiment(replaying(classes=0)))
+    assert not Path("cache").exists()
+
+
+@pytest.mark.slow
+def test_without_augmentation_it_trains_as_the_online_teacher_does():
+    config = replaying(classes=0, augmentation="none", labels_per_class=2, evaluators="agreement")
+    replayed = framework.train(config, "replay")
+    online = framework.train(config | {"teacher": {"name": "online", "sources": ["teacher.keras"]}}, "online")
+    np.testing.assert_allclose(logged("replay"), logged("online"), rtol=1e-4)
+    assert replayed["final"]["teacher_accuracy"] == online["final"]["teacher_accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_both_guarantees_hold():
+    config = replaying(views=2, micro_batch_size=4, optimizer="sam", teacher={"count": 4})
+    flag = config_flag(config)
+    for worker in [start(flag, "--workdir=workers", TF_CONFIG=each) for each in tf_configs(2)]:
+        finish(worker)
+    whole = framework.train(config | {"replicas": 1}, "whole")
+    framework.train(config | {"replicas": 2}, "replicas")
+    for split in ("workers", "replicas"):
+        np.testing.assert_allclose(group(saved(split), "model"), group(saved("whole"), "model"), atol=1e-5)
+    framework.train(config | {"replicas": 1}, "resumed", stop_at_step=4)
+    shutil.rmtree("cache")
+    assert framework.train(config | {"replicas": 1}, "resumed")["weights_sha256"] == whole["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_storing_goes_on_after_a_kill(monkeypatch):
+    put_file("my_views.py", AUGMENTATIONS)
+    config = replaying(plugins=["my_views.py"], model="linear", augmentation="slow") | {"dataset": arrays(count=192)}
+    Path("slow").touch()
+    killed = start(flag := config_flag(config), "--workdir=run")
+    wait_until(lambda: list(Path("cache").rglob("filled")), killed)
+    killed.kill()
+    finish(killed, -signal.SIGKILL)
+    done = sum(np.fromfile(path, bool).sum() for path in Path("cache").rglob("filled"))
+    Path("slow").unlink()
+    left = re.search(r"outputs for (\d+) views", command(flag, "--workdir=run").stderr)[1]
+    assert 0 < done < 192 and done + int(left) == 2 * 192
+    monkeypatch.setenv("STILLHOUSE_CACHE", "another")
+    framework.train(config, "whole")
+    np.testing.assert_array_equal(group(saved("run"), "model"), group(saved("whole"), "model"))
+
+
+@pytest.mark.parametrize(("examples", "width", "classes"), [(10, 40, 5), (300, 6, 3), (2, 3, 4)])
+def test_the_probe_is_the_optimum_that_newtons_method_finds(examples, width, classes):
+    generator = np.random.default_rng(examples)
+    labels = np.arange(examples) % classes
+    features = 30 * (generator.normal(size=(examples, width)) + generator.normal(size=(classes, width))[labels]) + 100
+    centred = features - features.mean(0)
+    inputs = np.c_[centred / centred.std(), np.ones(examples)]
+    weights = np.zeros((width + 1, classes))
+    for _ in range(30):
+        chances = tf.nn.softmax(inputs @ weights).numpy()
+        curvature = chances[:, :, None] * (np.eye(classes) - chances[:, None])
+        hessian = np.einsum("ni,nj,nab->iajb", inputs, inputs, curvature).reshape(weights.size, -1)
+        gradient = inputs.T @ (chances - np.eye(classes)[labels]) + weights
+        weights -= np.linalg.solve(hessian + np.eye(weights.size), gradient.ravel()).reshape(weights.shape)
+    head = logistic_regression(features.astype(np.float32), labels, classes)
+    np.testing.assert_allclose(features @ head[:-1] + head[-1], inputs @ weights, atol=1e-3)
+
+
+def test_the_probe_is_fitted_once_and_sees_only_the_labels_that_the_run_has(notes):
+    config = replaying(classes=0, labels_per_class=2, holdout=12) | {"dataset": arrays(count=96)}
+    experiment, images = framework.Experiment(config), draw(24, seed=2)[0].astype(np.float32)
+    rows, train = experiment.labelled_rows, np.load("data.npz")
+    assert len(rows) == 24 and not set(rows) & set(experiment.rows.held_out)
+    body = keras.saving.load_model("teacher.keras")
+    head = logistic_regression(np.asarray(body(train["x_train"][rows])), train["y_train"][rows], 12)
+    for each in (experiment, framework.Experiment(config)):
+        logits = each.teacher.predict(each.teacher.weights, images[:, None], np.zeros((24, 0)), ()).logits
+        np.testing.assert_allclose(logits[:, 0, :, 0], body(images) @ head[:-1] + head[-1], atol=1e-3)
+    assert notes().count("a linear one is fitted to 24") == 1
+    assert framework.Experiment(config | {"seed": 1}).teacher.fingerprint != experiment.teacher.fingerprint
+
+
+@pytest.mark.parametrize("name", ["online", "replay"])
+def test_without_labels_it_teaches_by_its_features_alone(name):
+    config = replaying(classes=0) | {"teacher": {"name": name, "sources": ["teacher.keras"]}, "epochs": 1}
+    np.savez("data.npz", **dict(np.load("data.npz")) | {"y_train": np.full(48, -1)})
+    config["dataset"]["classes"] = 12
+    with refused("features only"):
+        framework.check(framework.Experiment(config))
+    framework.train(config | {"loss": {"name": "fitnet", "feature": "stage1", "hint_weight": 1.0}}, "run")
+    assert min(logged("run")) > 0
