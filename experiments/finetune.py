@@ -6,7 +6,7 @@
     python -m tools.predict runs/student photos/val
 
 The first command downloads 47 MB from Hugging Face, and needs the `hub` extra. The settings are a starting point for a
-few hundred images. docs/teachers.md explains each step.
+few hundred images.
 """
 
 from ml_collections import ConfigDict

@@ -5,7 +5,7 @@ python -m tools.convert best.pth.tar --architecture=timm:convnext_tiny --output=
     --mean=0.485,0.456,0.406 --deviation=0.229,0.224,0.225
 
 A checkpoint does not record its normalisation, so give the values of the Normalize that it was trained with. Class
-names, if there are any, go to NAME.classes.json. docs/teachers.md has the details.
+names, if there are any, go to NAME.classes.json. docs/pytorch.md has the details.
 """
 
 import re

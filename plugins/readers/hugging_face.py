@@ -27,20 +27,31 @@ Files = Callable[[str], Path | None]
 
 @register("reader", "hf://")
 def hugging_face(
-    path: str, *, mean: tuple[float, ...] = (), deviation: tuple[float, ...] = (), image_size: Size = "test"
+    path: str,
+    *,
+    mean: tuple[float, ...] = (),
+    deviation: tuple[float, ...] = (),
+    image_size: Size = "test",
+    nearest_to: int = 0,
 ) -> keras.Model:
     """An image model of timm or transformers on the Hugging Face Hub, as hf://OWNER/NAME or hf://OWNER/NAME@REVISION.
 
-    `image_size` is a side in pixels, or the size at which the model was tested or trained.
+    `image_size` is a side in pixels, or the size at which the model was tested or trained. Where those two differ,
+    `nearest_to` picks the side between them that is nearest to its own.
     """
     if not re.fullmatch(r"hf://[\w.-]+/[\w.-]+(@.+)?", path):
         raise InputError(f"{path} is no name of a model. Write it like hf://timm/resnet18.a1_in1k.")
-    return _read(path, lambda file: _download(path, file), mean, deviation, image_size)
+    return _read(path, lambda file: _download(path, file), mean, deviation, image_size, nearest_to)
 
 
 @register("reader", "json")
 def pretrained_folder(
-    path: Path, *, mean: tuple[float, ...] = (), deviation: tuple[float, ...] = (), image_size: Size = "test"
+    path: Path,
+    *,
+    mean: tuple[float, ...] = (),
+    deviation: tuple[float, ...] = (),
+    image_size: Size = "test",
+    nearest_to: int = 0,
 ) -> keras.Model:
     """The config.json of such a model in a folder, as save_pretrained writes it."""
 
@@ -49,17 +60,24 @@ def pretrained_folder(
 
     if path.name != "config.json":
         raise InputError(f"{path} is not the config.json of a model of timm or transformers. Give that file.")
-    return _read(path, beside, mean, deviation, image_size)
+    return _read(path, beside, mean, deviation, image_size, nearest_to)
 
 
 def _read(
-    source: object, files: Files, mean: tuple[float, ...], deviation: tuple[float, ...], image_size: Size
+    source: object,
+    files: Files,
+    mean: tuple[float, ...],
+    deviation: tuple[float, ...],
+    image_size: Size,
+    nearest_to: int,
 ) -> keras.Model:
     config = read_json(config_file := _one_of(["config.json"], files, source))
     own = config.get("pretrained_cfg", config) if isinstance(config, dict) else {}
     is_timm = {"mean", "std", "input_size"} <= own.keys() and "architecture" in config
     if not is_timm and "model_type" not in own:
         raise InputError(f"{source} was saved by neither timm nor transformers. Give its weights with --architecture.")
+    if nearest_to and is_timm and own.get("test_input_size"):
+        image_size = sorted([own["input_size"][-1], nearest_to, own["test_input_size"][-1]])[1]
     reading = _reading(own, image_size) if is_timm else {}
     size = reading.get("image_size", [image_size] * 2 if isinstance(image_size, int) and image_size else [])
     check_size(source, max(size, default=0))

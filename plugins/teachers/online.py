@@ -25,7 +25,7 @@ from framework import (
 
 from ._probe import HEAD, fit_head, with_empty_head
 
-ImageSize = int | Literal["test", "train"]
+ImageSize = int | Literal["nearest", "test", "train"]
 
 
 @register("teacher", "online")
@@ -35,7 +35,7 @@ class Online(Teacher):
     A network for another image size sees the views resized. Its classes are matched to the dataset's by name, unless
     `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher,
     and puts the best first. A network without a classifier gets a linear probe. `image_size` is the side at which a
-    hub model is run, or the size at which it was tested or trained.
+    hub model is run. By default it is the nearest to the views' between those of the model's training and its test.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Online(Teacher):
         *,
         sources: tuple[Source, ...],
         classes: tuple[int | str, ...] = (),
-        image_size: ImageSize = "test",
+        image_size: ImageSize = "nearest",
         scan: Annotated[bool, Incidental()] = True,
     ) -> None:
         if not sources:
@@ -55,9 +55,10 @@ class Online(Teacher):
         # By a teacher's number, the kernel and the bias of its probe.
         self.probes: dict[int, list[np.ndarray]] = {}
         labelled, fitted_on = dataset.train.labelled(rows.train), []
+        sizing = {"nearest_to": min(dataset.image_shape[:2])} if image_size == "nearest" else {"image_size": image_size}
         for number, source in enumerate(sources):
-            is_sized = isinstance(image_size, int) or str(source).startswith("hf://")
-            model = load_network(source, options={"image_size": image_size} if is_sized else None)
+            is_of_the_hub = str(source).startswith("hf://") or str(source).endswith("config.json")
+            model = load_network(source, options=sizing if is_of_the_hub else None)
             if not model.name.endswith(HEADLESS):
                 self._teachers.append(TeacherNetwork(model, dataset, classes))
                 continue

@@ -63,7 +63,7 @@ class Replay(Online, Replaying):
         sources: tuple[Source, ...],
         count: Count = 10,
         classes: tuple[int | str, ...] = (),
-        image_size: ImageSize = "test",
+        image_size: ImageSize = "nearest",
         dtype: Literal["float32", "float16"] = "float32",
         scan: Annotated[bool, Incidental()] = True,
     ) -> None:

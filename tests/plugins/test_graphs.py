@@ -110,7 +110,7 @@ def test_other_outputs_than_pytorchs_are_refused(wrong):
 )
 def test_it_is_fine_tuned_with_a_new_head(name, size, changes):
     start = {"model": "pretrained", "init_from": stored(name), "new_head": True, "dataset": colours(size)}
-    rate = {"optimizer": "adamw", "schedule": {"name": "cosine", "learning_rate": 0.03}}
+    rate = {"optimizer": "adamw", "schedule": {"name": "cosine", "learning_rate": 0.01}}
     summary = framework.train(tiny(**start, epochs=8) | rate | changes, "run")
     assert summary["final"]["accuracy"] == 1
     test = np.load("colours.npz")

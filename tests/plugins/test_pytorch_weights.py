@@ -156,7 +156,7 @@ def test_the_command_writes_a_file_that_needs_only_keras():
 @pytest.fixture
 def hub():
     """A server of timm/plain and timm/blurred. It yields the variables that point a process to it."""
-    own = {"mean": MEAN, "std": DEVIATION, "input_size": [3, 64, 64]}
+    own = {"mean": MEAN, "std": DEVIATION, "input_size": [3, 48, 48], "test_input_size": [3, 80, 80]}
     config = {"architecture": "resnet12", "pretrained_cfg": own, "label_names": list("edcba")}
     files = {
         "/timm/plain/resolve/main/config.json": json.dumps(config).encode(),
@@ -216,6 +216,8 @@ for name in ("hf://timm/blurred", "hf://timm/absent", "hf://timm"):
     except framework.InputError as error:
         errors.append(str(error))
 started = experiment.student.model(images(64))
+sizes = [framework.load_network("hf://timm/plain", options={"nearest_to": n}).input_shape[1] for n in (0, 32, 64, 96)]
+assert sizes == [80, 48, 64, 80], sizes
 print(json.dumps([started.numpy().tolist(), taught.numpy()[:, 0, :, 0].tolist(), errors]))
 """
 

@@ -26,7 +26,7 @@ def feature_names(nodes: list[Node], weighted: set[str]) -> dict[str, list[str]]
     A block is a numbered module, made of others, whose output is all that the rest of the network reads. A stage ends
     with the last block of each size, and if all have one size, after each third of them.
     """
-    live, names = _of_the_pixels(nodes), collections.defaultdict(list)
+    live, names = _of_the_pixels(nodes), collections.defaultdict[str, list[str]](list)
     with_weights = [place for place, node in enumerate(live) if node["name"] in weighted]
     maps = [place for place in _trunk(live) if _is_a_map(live[place]) and place >= min(with_weights, default=0)]
     blocks = {path: places for path, places in _modules(live, weighted).items() if places[-1] in maps}
