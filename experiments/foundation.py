@@ -37,7 +37,7 @@ def get_config() -> ConfigDict:
             "teacher": {
                 "name": "replay",
                 "sources": ("hf://facebook/dinov2-small",),
-                "image_size": IMAGE_SIZE,
+                "image_size": "views",
                 "count": 4,
             },
             "evaluators": {"agreement": {"every_epoch": False}},
@@ -48,4 +48,4 @@ def get_config() -> ConfigDict:
 
 
 def get_arms() -> dict[str, dict[str, Any]]:
-    return {"alone": {"loss.name": "cross_entropy"}, "distilled": {}}
+    return {"alone": {"loss.name": "cross_entropy", "evaluators": None}, "distilled": {}}

@@ -72,6 +72,21 @@ class Oddities(nn.Module):
         return self.fc(functional.adaptive_avg_pool2d(x, (2, 3)).flatten(1))
 
 
+class Blurred(nn.Module):
+    """It has a fixed filter, a gradient that is stopped, and a pooling window that follows the image's size."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.slopes = nn.Conv2d(3, 4, 3, padding=1), nn.PReLU(4)
+        self.fc, self.norm = nn.Linear(8, CLASSES), nn.BatchNorm1d(CLASSES)
+        self.register_buffer("blur", torch.ones(4, 1, 2, 2) / 4)
+
+    def forward(self, x):
+        x = functional.conv2d(self.slopes(self.first(x)), self.blur, stride=2, groups=4)
+        pooled = functional.avg_pool2d(x, x.size(3)), functional.adaptive_max_pool2d(x, 1).detach()
+        return self.norm(self.fc(torch.cat(pooled, 1).flatten(1)))
+
+
 class Spectral(Mobile):
     def forward(self, x):
         return super().forward(torch.cumsum(x, 2))
@@ -112,8 +127,8 @@ def seeded(build, seed=0):
 def in_training(model, pixels):
     images = torch.tensor((pixels / 255 - MEAN) / DEVIATION).permute(0, 3, 1, 2)
     outputs = model.double().train()(images)
-    (outputs * torch.arange(outputs.shape[1])).sum().backward()
-    means = [each.running_mean for each in model.modules() if isinstance(each, nn.BatchNorm2d)]
+    (outputs * torch.arange(outputs.numel()).reshape(outputs.shape).cos()).sum().backward()
+    means = [each.running_mean for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)]
     return {
         "training_outputs": outputs.detach().numpy(),
         "gradient_norms": np.sort([each.grad.norm().item() for each in model.parameters()]),
@@ -127,11 +142,13 @@ def write_graphs():
     from _in_torch.hub import _OneOutput
     from _in_torch.tracing import Network, trace
 
-    models = {each.__name__.lower(): seeded(each) for each in (Mobile, Oddities, Spectral, swin, convnext)}
+    models = {each.__name__.lower(): seeded(each) for each in (Mobile, Oddities, Blurred, Spectral, swin, convnext)}
     models["dinov2"] = _OneOutput(seeded(dinov2), False, False, [0, 1, 2], False)
     for name, model in models.items():
         graph, arrays = trace(Network(model, name, (SIZE, SIZE), MEAN, DEVIATION))
         extras = in_training(model, arrays["pixels"])
+        if name not in ("mobile", "blurred"):  # The larger images would be most of the file.
+            arrays = {key: array for key, array in arrays.items() if "/" not in key}
         np.savez_compressed(FOLDER / f"{name}.npz", graph=json.dumps(graph).encode(), **arrays, **extras)
 
 

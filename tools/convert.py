@@ -25,11 +25,12 @@ flags.DEFINE_list("deviation", None, "Each channel's deviation, on the scale of 
 flags.DEFINE_integer("image_size", None, "The side of its images. Default: the model's usual one.", flag_values=FLAGS)
 flags.DEFINE_string("architecture", None, "timm:NAME, torchvision:NAME or FILE.py:FUNCTION.", flag_values=FLAGS)
 flags.DEFINE_string("prefix", None, "How the keys start of the network to take from a checkpoint.", flag_values=FLAGS)
+flags.DEFINE_bool("headless", None, "Whether --architecture gives features. Default: by its graph.", flag_values=FLAGS)
 flags.DEFINE_string("class_names", None, "A text file with each class's name on a line.", flag_values=FLAGS)
 flags.DEFINE_bool("overwrite", False, "Replace an earlier conversion.", flag_values=FLAGS)
 
 MAX_NAMES_BYTES = 16 << 20
-READERS_OPTIONS = ("mean", "deviation", "image_size", "architecture", "prefix")
+READERS_OPTIONS = ("mean", "deviation", "image_size", "architecture", "prefix", "headless")
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:

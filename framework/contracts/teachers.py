@@ -35,6 +35,8 @@ class Vetting:
     objections: Sequence[str] = ()
     # Teachers that are trained on this very data keep their order, and are scored after `prepare`, not before.
     trusted: bool = False
+    # For each teacher, by row: cross-validated logits, which are scored in place of those that it was fitted to give.
+    unfitted: Sequence[Mapping[int, np.ndarray]] = ()
 
 
 class Teacher(ABC):
@@ -46,6 +48,8 @@ class Teacher(ABC):
     count: int
     # Without logits, it teaches by its features alone.
     has_logits: bool = True
+    # Whether it was fitted to the training split as it was built, and so would be another teacher for other data.
+    is_fitted: bool = False
     # Float32 arrays that the engine copies to every device and hands to `predict`. Only `follow` can change them.
     weights: Sequence[np.ndarray] = ()
     # None leaves the teachers unscored.

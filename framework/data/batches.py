@@ -123,9 +123,10 @@ class Batches:
         batch = epochs_rows[step % self.plan.steps_per_epoch * self.plan.batch_size :][: self.plan.batch_size].copy()
         indices = batch[replica * self._share_size :][: self._share_size].copy()
         labels = self.dataset.train.labels[indices]
-        stored = self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)
         if self._replaying:
             stored = self._replaying.recall(indices, step // self.plan.steps_per_epoch)
+        else:
+            stored = self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)
         share = process_images(
             self.dataset.train,
             indices,

@@ -225,9 +225,10 @@ class Experiment:
             raise InputError("new_head replaces the classifier of init_from, which is not set. Set both or neither.")
         if not source:
             return None
-        stored, dataset = load_network(source), self.dataset
+        height, width, _ = self.dataset.image_shape
+        stored = load_network(source, side=height if height == width else 0)
         with building(self.settings.seed):
-            return Start(stored, dataset, f"init_from {source}", new_head)
+            return Start(stored, self.dataset, f"init_from {source}", new_head)
 
     @cached_property
     def initial(self) -> keras.Model | None:
@@ -359,7 +360,12 @@ class Experiment:
         if isinstance(teacher := self.training_teacher, Replaying):
             code = [plugin_digest(plugin) for plugin in plugins_in(self.config) if plugin.kind == "augmentation"]
             shapes = [each.image_shape for each in (self.sizes.cut, self.sizes.teacher)]
-            fingerprint = digest(self.config["augmentation"], code, shapes, self.dataset.reading)
+            files = [
+                each for key, each in contents_of_paths(self.counted_config).items() if key.startswith("augmentation.")
+            ]
+            fingerprint = digest(
+                self.config["augmentation"], code, files, self.reads.seen, shapes, self.dataset.reading
+            )
             teacher.preview(self.batches.teachers_views, fingerprint, self.loss.teacher_features)
 
     @cached_property

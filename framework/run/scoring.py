@@ -10,6 +10,7 @@ import keras
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
+from ..config.registry import find
 from ..config.resolve import resolve_config
 from ..contracts import Reading
 from ..data.leaks import refuse_seen
@@ -82,7 +83,7 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
         refuse_differences(folder, identity.other_fingerprints({"init_from": asked.start.fingerprint()}))
     asked = _reading_as(asked, folder.reading())
     like = asked.continuing(stored, kept)
-    if identity.other_fingerprints({"training_data": like.stored_dataset.train.fingerprint}):
+    if has_other_rows := identity.other_fingerprints({"training_data": like.stored_dataset.train.fingerprint}):
         # The run has held out none of these rows.
         like = asked.replace(train_examples=0, holdout=asked.settings.holdout * lacks_test_split(asked.stored_dataset))
     if is_other := bool(differences or identity.other_fingerprints(like.data_fingerprints)):
@@ -103,6 +104,14 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
         return start.model
 
     experiment = _Trained(like, fitted("last"))
+    if has_other_rows and (teacher := experiment.evaluation.teacher) and teacher.is_fitted:
+        log.info("The run's teacher was fitted to other data, so the evaluators that compare with it are left out.")
+        own = {
+            key: each
+            for key, each in like.config["evaluators"].items()
+            if "teacher" not in find("evaluator", key).needs
+        }
+        experiment = _Trained(like.replace(evaluators=own), experiment.student.model)
     ema = Network(fitted("ema")).arrays() if "ema" in checkpoint.groups else None
     others = {
         name: experiment.inference.classifier(Network(fitted("last", name))) for name in folder.classifier_names()

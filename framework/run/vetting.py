@@ -38,10 +38,15 @@ class Sample:
     @classmethod
     def of_teacher(cls, inference: Inference, rows: np.ndarray, teacher: Teacher) -> "Sample":
         weights = [tf.constant(array) for array in teacher.weights]
+        # Run eagerly, Keras would hold every layer's output to the end.
+        predict = tf.function(lambda own, x, stored: teacher.predict(own, x, stored, ()).logits, autograph=False)
 
         def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
             views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
-            return teacher.predict(weights, views, stored, ()).logits.numpy()[:, 0]
+            found = predict(weights, views, stored).numpy()[:, 0]
+            for number, known in enumerate(teacher.vetting.unfitted if teacher.vetting else ()):
+                found[..., number] = [known.get(*each) for each in zip(batch, found[..., number], strict=True)]
+            return found
 
         return cls(inference, rows, logits)
 
@@ -133,6 +138,8 @@ def put_best_first(inference: Inference, rows: np.ndarray, teacher: Teacher, kep
     if order == given:
         return kept if teacher.count > 1 and kept == " ".join(map(str, given)) else ""
     predict, models, shapes, vetting = teacher.predict, teacher.keras_models, teacher.feature_shapes, teacher.vetting
+    assert vetting
+    unfitted = vetting.unfitted
 
     def ordered(items: Sequence[Any]) -> list[Any]:
         return [items[place] for place in order]
@@ -146,7 +153,7 @@ def put_best_first(inference: Inference, rows: np.ndarray, teacher: Teacher, kep
         predict=predict_in_order,
         keras_models=lambda: ordered(models()),
         feature_shapes=lambda name: ordered(shapes(name)),
-        vetting=vetting and dataclasses.replace(vetting, titles=ordered(vetting.titles)),
+        vetting=dataclasses.replace(vetting, titles=ordered(vetting.titles), unfitted=unfitted and ordered(unfitted)),
     )
     log.info("The teachers are used best first, in the order %s.", order)
     return " ".join(map(str, order))

@@ -21,7 +21,7 @@ from ..nets.network import Forward, Network
 from ..nets.resizing import input_shape, resizer
 from .identity.networks import network_digest
 from .model_files import count_outputs, load_network, refuse_unfinished, trained_on
-from .rebuilding import at_size, cut_mark, with_channels, with_classifier
+from .rebuilding import HEADLESS, at_size, cut_mark, with_channels, with_classifier
 
 Classes = Sequence[int | str]
 
@@ -57,7 +57,8 @@ def teachers_classes(names: Sequence[str], count: int, dataset: Dataset, title: 
     match = ClassMatch(names, count, dataset, title, classes)
     if not match.is_possible:
         remedy = (
-            "For each of the dataset's classes, list the teacher's in teacher.classes, or in a bank's --classes."
+            "For each of the dataset's classes, list the teacher's in teacher.classes, or in a bank's --classes. If it "
+            f"gives features and no logits, end the model's name in {HEADLESS}."
             if count > dataset.classes
             else "Fine-tune it on this dataset first, with init_from and new_head=true."
         )

@@ -75,7 +75,11 @@ def add_notes(path: Path, notes: Mapping[str, Any]) -> None:
 
 @fresh_names()
 def load_network(
-    path: str | Path, which: Which = "final", classifier: str = "", options: Mapping[str, Any] | None = None
+    path: str | Path,
+    which: Which = "final",
+    classifier: str = "",
+    options: Mapping[str, Any] | None = None,
+    side: int = 0,
 ) -> keras.Model:
     """The model stored at `path`, or at an address such as hf://OWNER/NAME. Its `class_names` are () if unknown,
     and its `reading` has what is known of how it read image files, as `RunFolder.reading` does.
@@ -83,6 +87,7 @@ def load_network(
     Of a run, "final" is what it evaluates at its latest step: "ema" if it keeps an average, and otherwise "last".
     `classifier` picks one of its loss's, such as "peer", in place of the student.
     `options` are those of the reader plugin, such as the `mean` and `deviation` that a PyTorch file needs.
+    A reader that has the option `image_size` gets `side` for it.
     """
     load_plugins()
     if not (scheme := scheme_of(path)) and not (path := Path(path)).exists():
@@ -91,13 +96,12 @@ def load_network(
     reader = None if is_own else plugins_of("reader").get(scheme or Path(path).suffix[1:].lower())
     if classifier and not (is_own and Path(path).suffix != ".keras"):
         raise InputError(f"{path} holds one network, so it has no '{classifier}'. Give the run's folder.")
-    model = None if reader else _from_keras_or_run(path, which, classifier)
-    for name in (options or {}).keys() - (reader.options if reader else {}).keys():
+    options, known = dict(options or {}), reader.options if reader else {}
+    options |= {"image_size": side} if side and "image_size" in known else {}
+    given = {name: known[name].convert(value, name) for name, value in options.items() if name in known}
+    model = reader.build({"path": path}, given) if reader else _from_keras_or_run(path, which, classifier)
+    for name in options.keys() - known.keys():  # Only now, since a wrong ending is the likelier cause.
         raise InputError(f"{name} does not apply to {path}. Leave it out.")
-    if reader:
-        given = {name: reader.options[name].convert(value, name) for name, value in (options or {}).items()}
-        model = reader.build({"path": path}, given)
-    assert model is not None
     if not all(np.isfinite(array).all() for array in model.get_weights()):
         raise InputError(f"{path} holds weights that are not finite. Give a network that did not diverge.")
     mark_as_loaded([model, *all_layers(model)])

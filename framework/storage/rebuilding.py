@@ -29,7 +29,7 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
         grey, colour = keras.Input(shape, name="grey"), (*shape[:2], 3)
         model = model if input_shape(model, colour) == colour else at_size(model, colour, title)
         return keras.Model(grey, model(keras.layers.Concatenate(name="colour")([grey] * 3)), name=model.name)
-    remedy = "Set dataset.image_size to the network's own"
+    remedy = "Set dataset.image_size to the network's own, or convert a PyTorch model with that --image_size"
     if old[-1] != shape[-1]:
         remedy = "Give a network for as many channels, or store the images with the network's"
 

@@ -21,6 +21,10 @@ _TYPES = {"Float": "f4", "Double": "f8", "Half": "f2", "BFloat16": tf.bfloat16.a
 _TYPES |= {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1"}
 
 
+def is_checkpoint(data: bytes) -> bool:
+    return data.startswith(b"PK") or _OLD_FORMAT.to_bytes(10, "little") in data[:32]
+
+
 def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
     """Flat, with a slash after each key that an array is nested under. Floats become float32."""
     if path.stat().st_size > MAX_BYTES:
@@ -128,13 +132,15 @@ class _Unpickler(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
             return lambda rebuild, _type, arguments, _state: rebuild(*arguments)
-        if module == "torch._utils":
-            raise ValueError("it holds quantised, sparse or 8-bit floating-point weights")
+        if (module, name) == ("torch._utils", "_rebuild_qtensor"):
+            raise ValueError("it holds quantised weights")
         return type("Inert", (_Inert,), {})
 
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] != "storage":  # The old format stores a module's class in this way.
             return saved[1]
+        if not isinstance(saved[1], str):  # Of a type that no network's weights have, such as uint32.
+            return None
         if any(saved[5:]) or saved[1] not in _TYPES:
             raise ValueError("it holds quantised or complex weights, or views of PyTorch 0.3")
         return saved[2], self.types.setdefault(saved[2], np.dtype(_TYPES[saved[1]]))
@@ -156,9 +162,8 @@ def _tensors_in(stored: Any) -> Iterator[tuple[str, _Tensor]]:
 
 def _entries(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, _Inert) and "_modules" in value:  # As its state_dict() would name them.
-        unsaved = value.get("_non_persistent_buffers_set") or ()
         own = {**value["_parameters"], **value["_buffers"], **value["_modules"]}
-        return [(f"{key}.", each) for key, each in own.items() if key not in unsaved]
+        return [(f"{key}.", each) for key, each in own.items()]
     items = value.items() if isinstance(value, dict) else enumerate(value)
     # An optimizer's state is as large as the network, and has its shapes.
     is_optimizer = isinstance(value, dict) and "param_groups" in value

@@ -27,9 +27,9 @@ def by_names(
     prefix: str | None = None,
 ) -> keras.Model:
     """`mean` and `deviation` are on the scale of 0 to 1. An `image_size` of 0 is the family's usual one."""
-    state = checkpoint
+    state, note = checkpoint, ""
     try:
-        state, note = find_state(checkpoint, TELLING_KEYS, prefix)
+        state, note, if_headless = find_state(checkpoint, TELLING_KEYS, prefix)
         family = family_of(state)
         check_preprocessing(source, mean, deviation, image_size)
         state = with_plain_head(state, head := family.module("fc"))
@@ -37,6 +37,8 @@ def by_names(
         normalise = normalisation(*(tuple(255 * value for value in values) for values in (mean, deviation)))
         model = family.build(pixels, normalise(pixels), len(state.get(f"{head}.weight", [0])))
         if f"{head}.weight" not in state:
+            if if_headless:
+                raise RefusalError(if_headless)
             model = keras.Model(pixels, model.get_layer("pool").output, name=model.name + HEADLESS)
         _fill(model, family, state, source)
     except RefusalError as error:
@@ -45,6 +47,7 @@ def by_names(
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise InputError(
             f"the names in {source} do not tell its network: {cause}. {first_keys(state)} {ASK_FOR_ARCHITECTURE}"
+            + " These are its averaged weights, and --prefix can pick the raw ones." * bool(note)
         ) from None
     if note:
         log.info("%s %s", source, note)
@@ -58,12 +61,17 @@ def check_preprocessing(source: object, mean: Sequence[float], deviation: Sequen
             "values from the code that trained it, and use the output of: python -m tools.convert "
             f"{source} --output=teacher.keras --mean=R,G,B --deviation=R,G,B"
         )
-    if len(mean) != len(deviation) or not all(0 <= value <= 1 for value in (*mean, *deviation)) or 0 in deviation:
+    check_normalisation(source, mean, deviation)
+    check_size(source, image_size)
+
+
+def check_normalisation(source: object, mean: Sequence[float], deviation: Sequence[float]) -> None:
+    is_uneven = mean and deviation and len(mean) != len(deviation)
+    if is_uneven or not all(0 <= value <= 1 for value in (*mean, *deviation)) or 0 in deviation:
         raise InputError(
             f"the mean {list(mean)} and the deviation {list(deviation)} of {source} need a value for each channel, "
             "on the scale of 0 to 1, and no deviation may be 0. Write them as for torchvision's Normalize."
         )
-    check_size(source, image_size)
 
 
 def check_size(source: object, image_size: int) -> None:

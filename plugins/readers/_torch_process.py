@@ -47,4 +47,5 @@ def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpo
         raise InputError(f"{source} {refusal.read_text(encoding='utf-8')}")
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise InputError(f"converting {source} needs PyTorch, which failed in {words[0]} ({cause}). {SETUP}")
+        remedy = SETUP if cause.startswith(("ModuleNotFoundError", "ImportError")) else "Check the model's code."
+        raise InputError(f"converting {source} failed in {words[0]} ({cause}). {remedy}")

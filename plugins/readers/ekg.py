@@ -10,6 +10,7 @@ from framework import InputError, cut_mark, load_pickle, register
 
 from ..models._layers import normalisation
 from ..models._resnet_graph import ResNetGraph
+from ._checkpoints import is_checkpoint
 
 MAX_BYTES = 2 << 30
 # By class count. EKG's networks take RGB pixels, yet were trained with the channel statistics in reverse order.
@@ -21,7 +22,9 @@ def ekg_pickle(path: Path) -> keras.Model:
     """EKG's pickled CIFAR ResNets, whole or pruned."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is above the limit of 2 GiB for pickled weights. Check the path.")
-    arrays = {key: value for key, value in load_pickle(path.read_bytes(), str(path)).items() if key.endswith(":0")}
+    if is_checkpoint(data := path.read_bytes()):
+        raise InputError(f"{path} is a PyTorch checkpoint, and .pkl is the ending of EKG's files. Rename it to .pth.")
+    arrays = {key: value for key, value in load_pickle(data, str(path)).items() if key.endswith(":0")}
     try:
         model = _network_for(arrays)
         for layer in model.layers:

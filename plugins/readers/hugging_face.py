@@ -9,7 +9,7 @@ from framework import InputError, cached, digest, file_digest, is_dry_run, read_
 
 from ._checkpoints import read_checkpoint
 from ._extras import optional
-from ._state_dicts import by_names, check_size
+from ._state_dicts import by_names, check_normalisation, check_size
 from ._torch_process import by_graph
 
 # Variants such as resnetblur50 have the same arrays as these and compute something else, so the name must decide.
@@ -80,6 +80,7 @@ def _read(
         image_size = sorted([own["input_size"][-1], nearest_to, own["test_input_size"][-1]])[1]
     reading = _reading(own, image_size) if is_timm else {}
     size = reading.get("image_size", [image_size] * 2 if isinstance(image_size, int) and image_size else [])
+    check_normalisation(source, mean, deviation)
     check_size(source, max(size, default=0))
     used = [config_file, *([] if is_timm else [_one_of(PROCESSORS, files, source)]), _one_of(WEIGHTS, files, source)]
     if used[-1].suffix == ".json":

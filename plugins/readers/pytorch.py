@@ -27,19 +27,23 @@ def pytorch_file(
     image_size: int = 0,
     architecture: str = "",
     prefix: str | None = None,
+    headless: bool | None = None,
 ) -> keras.Model:
     """A PyTorch checkpoint, with the normalisation that it needs.
 
     `architecture` is timm:NAME, torchvision:NAME or FILE.py:FUNCTION. Without it, the weights' names must be those of
-    a known family. `prefix` picks one of several networks in the file.
+    a known family. `prefix` picks one of several networks in the file. `headless` says whether the architecture
+    gives features and no logits, where its graph misleads.
     """
     if architecture and not re.fullmatch(r"(timm|torchvision):[\w.-]+|.+\.py:\w+", architecture):
         raise InputError(f"the architecture '{architecture}' must be timm:NAME, torchvision:NAME or FILE.py:FUNCTION.")
     checkpoint = read_checkpoint(path)
+    if headless is not None and not architecture:
+        raise InputError("headless describes an architecture, and none is given. Leave it out.")
     if not architecture:
         return by_names(checkpoint, path, mean, deviation, image_size, prefix)
     check_preprocessing(path, mean, deviation, image_size)
     if ".py:" in architecture and not image_size:
         raise InputError(f"{architecture} does not say what size of image it takes. Give --image_size.")
     request = {"architecture": architecture, "prefix": prefix, "mean": mean, "deviation": deviation}
-    return by_graph(path, request | {"image_size": image_size}, checkpoint)
+    return by_graph(path, request | {"image_size": image_size, "headless": headless}, checkpoint)

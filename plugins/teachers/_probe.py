@@ -1,6 +1,8 @@
 """A linear classifier on the features of a teacher that has none of its own."""
 
+import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -19,51 +21,83 @@ from framework import (
     progress,
 )
 
-FEATURE, HEAD = "pool", "probe"
-MAX_EXAMPLES, IMAGES_AT_ONCE = 20_000, 16
+FEATURE, HEAD = "probed", "probe"
+MAX_EXAMPLES, IMAGES_AT_ONCE, IMAGES_IN_A_FILE = 20_000, 16, 256
+# With more labels than this, the probe's score on them is near enough to that on others.
+FOLDS, MAX_CROSS_VALIDATED = 5, 4000
 MAX_ITERATIONS, REMEMBERED_STEPS = 500, 20
 
 
 def with_empty_head(model: keras.Model, dataset: Dataset) -> keras.Model:
-    logits = keras.layers.Dense(dataset.classes, kernel_initializer="zeros", name=HEAD)(model.outputs[0])
+    features = keras.layers.Identity(name=FEATURE)(model.outputs[0])
+    logits = keras.layers.Dense(dataset.classes, kernel_initializer="zeros", name=HEAD)(features)
     whole = keras.Model(model.inputs[0], logits, name=model.name.removesuffix(HEADLESS))
     whole.origin, whole.class_names = model.origin, dataset.class_names
     return whole
 
 
-def fit_head(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> str:
-    """Fits the empty head to these labelled rows, once for all runs, and returns a fingerprint of what it has seen."""
-    split = dataset.train
+def fit_head(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> dict[int, np.ndarray]:
+    """Fits the empty head to these labelled rows, once for all runs. Returns their cross-validated logits."""
+    split, code = dataset.train, Path(__file__).read_bytes()
+    network = digest(teacher.fingerprint, dataset.image_shape, dataset.reading, code)
     rows = np.sort(np.random.RandomState(0).permutation(rows)[:MAX_EXAMPLES])
-    key = digest(teacher.fingerprint, split.checksums[rows], split.labels[rows], dataset.image_shape, dataset.reading)
+    labels = split.labels[rows]
+    if absent := [name for label, name in enumerate(dataset.class_names) if label not in labels]:
+        log.warning("No training image is labelled %s, so %s cannot teach that.", ", ".join(absent[:9]), teacher.title)
 
-    def fit(folder: Path) -> None:
-        log.info("%s has no classifier, so a linear one is fitted to %d labelled images.", teacher.title, len(rows))
-        np.save(
-            folder / "head.npy",
-            logistic_regression(_features(teacher, dataset, rows), split.labels[rows], dataset.classes),
-        )
+    def fit() -> dict[str, np.ndarray]:
+        log.info("Fitting a linear probe for %s to %d labelled images.", teacher.title, len(rows))
+        features = _features(teacher, dataset, rows, network)
+        head = logistic_regression(features, labels, dataset.classes)
+        return {"head": head, **_cross_validated(features, labels, dataset.classes)}
 
-    head = np.load(cached("probes", digest(key, Path(__file__).read_bytes())[:16], fit) / "head.npy")
-    teacher.network.model.get_layer(HEAD).set_weights([head[:-1], head[-1]])
-    return key
+    found = _kept(digest(network, split.checksums[rows], labels), fit)
+    teacher.network.model.get_layer(HEAD).set_weights([found["head"][:-1], found["head"][-1]])
+    return dict(zip(rows[found["places"]].tolist(), found["logits"], strict=True))
 
 
-def _features(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-    arrays, found = [tf.constant(array) for array in teacher.network.arrays().values()], []
+def _kept(key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    def write(folder: Path) -> None:
+        np.savez(folder / "arrays.npz", allow_pickle=False, **compute())
+
+    folder = cached("probes", key[:16], write, lambda folder: zipfile.is_zipfile(folder / "arrays.npz"))
+    with np.load(folder / "arrays.npz") as arrays:
+        return dict(arrays)
+
+
+def _features(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray, network: str) -> np.ndarray:
+    """They are kept in pieces, so that a stopped job goes on where it was."""
+    arrays = [tf.constant(array) for array in teacher.network.arrays().values()]
 
     @tf.function(autograph=False)
     def pooled(weights: list[tf.Tensor], images: tf.Tensor) -> tf.Tensor:
-        return teacher(weights, tf.cast(as_evaluated(dataset, images), tf.float32), features=[FEATURE]).features[
-            FEATURE
-        ]
+        views = tf.cast(as_evaluated(dataset, images), tf.float32)
+        return teacher(weights, views, features=[FEATURE]).features[FEATURE]
 
-    with progress("fitting the probe", len(rows), "images") as advance:
-        for start in range(0, len(rows), IMAGES_AT_ONCE):
-            batch = np.resize(rows[start : start + IMAGES_AT_ONCE], IMAGES_AT_ONCE)
-            found.append(process_images(dataset.train, batch, lambda images: pooled(arrays, tf.constant(images))))
-            advance(min(IMAGES_AT_ONCE, len(rows) - start))
-    return np.concatenate(found)[: len(rows)]
+    def of_piece(piece: np.ndarray) -> dict[str, np.ndarray]:
+        found = []
+        for batch in np.split(piece, range(IMAGES_AT_ONCE, len(piece), IMAGES_AT_ONCE)):
+            padded = np.resize(batch, IMAGES_AT_ONCE)
+            found.append(process_images(dataset.train, padded, lambda images: pooled(arrays, tf.constant(images))))
+            advance(len(batch))
+        return {"features": np.concatenate(found)[: len(piece)]}
+
+    pieces = np.split(rows, range(IMAGES_IN_A_FILE, len(rows), IMAGES_IN_A_FILE))
+    with progress("reading the probe's features", len(rows), "images") as advance:
+        kept = [_kept(digest(network, dataset.train.checksums[each]), partial(of_piece, each)) for each in pieces]
+    return np.concatenate([each["features"] for each in kept])
+
+
+def _cross_validated(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
+    """The logits of probes that have not seen the example. The only example of a class cannot be left out."""
+    folds = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
+    can_go = (np.bincount(labels)[labels] > 1) & (len(labels) <= MAX_CROSS_VALIDATED)
+    logits = np.zeros((len(labels), classes), np.float32)
+    for fold in np.unique(folds[can_go]):
+        is_out = can_go & (folds == fold)
+        head = logistic_regression(features[~is_out], labels[~is_out], classes)
+        logits[is_out] = features[is_out] @ head[:-1] + head[-1]
+    return {"places": np.flatnonzero(can_go), "logits": logits[can_go]}
 
 
 def logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
@@ -77,6 +111,7 @@ def logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) 
     inputs, examples = np.c_[(features - centre) / scale, np.ones(len(features))], np.arange(len(labels))
 
     def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        advance(1)
         logits = inputs @ weights
         logits -= logits.max(1, keepdims=True)
         slopes = np.exp(logits)
@@ -86,7 +121,8 @@ def logistic_regression(features: np.ndarray, labels: np.ndarray, classes: int) 
         loss = np.sum(np.log(totals) - logits[examples, labels]) + np.sum(weights**2) / 2
         return loss, inputs.T @ slopes + weights
 
-    weights = _minimise(objective, np.zeros((inputs.shape[1], classes)))
+    with progress("fitting the probe", None, "passes") as advance:
+        weights = _minimise(objective, np.zeros((inputs.shape[1], classes)))
     return np.vstack([weights[:-1] / scale, weights[-1] - centre / scale @ weights[:-1]]).astype(np.float32)
 
 

@@ -1,16 +1,19 @@
 """Teachers' outputs on the disk, for one epoch's views of the training images."""
 
-import itertools
 import os
+import uuid
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from framework import atomic
 
-# Of a view's signature, on the scale of the pixels. Another processor rounds a resized image otherwise.
-SAME_VIEW = 0.02
+
+def are_same(first: np.ndarray, second: np.ndarray) -> bool:
+    """Of views' signatures, on the scale of the pixels. Another processor rounds a resized image otherwise."""
+    return np.allclose(first, second, rtol=0, atol=0.02)
 
 
 class Shelf:
@@ -26,16 +29,20 @@ class Shelf:
             self.filled = np.fromfile(self._marks, bool)
 
     @classmethod
-    def of_views(cls, parent: Path, signatures: np.ndarray, examples: int, width: int, dtype: str) -> "Shelf":
+    def find(cls, parent: Path, signatures: np.ndarray, *layout: Any) -> "Shelf | None":
         """The one whose sample of views has these `signatures`, since views may follow from more than their config."""
-        for number in itertools.count():
-            file = parent / str(number) / "signatures.npy"
-            if not file.is_file():
-                with atomic(file) as partial:
-                    np.save(partial, signatures)
-            if np.allclose(np.load(file), signatures, rtol=0, atol=SAME_VIEW):
-                break
-        return cls(file.parent, examples, width, dtype)
+        for file in sorted(parent.glob("*/signatures")):
+            stored = np.frombuffer(file.read_bytes(), np.uint8)
+            if len(stored) == signatures.nbytes and are_same(stored.view(signatures.dtype), signatures.ravel()):
+                return cls(file.parent, *layout)
+        return None
+
+    @classmethod
+    def begin(cls, parent: Path, signatures: np.ndarray, *layout: Any) -> "Shelf":
+        folder = parent / uuid.uuid4().hex[:8]
+        with atomic(folder / "signatures") as partial:
+            signatures.tofile(partial)
+        return cls(folder, *layout)
 
     def put(self, rows: np.ndarray, values: np.ndarray) -> None:
         if not self.filled.any():

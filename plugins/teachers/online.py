@@ -25,7 +25,7 @@ from framework import (
 
 from ._probe import HEAD, fit_head, with_empty_head
 
-ImageSize = int | Literal["nearest", "test", "train"]
+ImageSize = int | Literal["nearest", "views", "test", "train"]
 
 
 @register("teacher", "online")
@@ -35,7 +35,7 @@ class Online(Teacher):
     A network for another image size sees the views resized. Its classes are matched to the dataset's by name, unless
     `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher,
     and puts the best first. A network without a classifier gets a linear probe. `image_size` is the side at which a
-    hub model is run. By default it is the nearest to the views' between those of the model's training and its test.
+    hub model is run: that of the views, of its test or of its training, or the nearest to the first between the others.
     """
 
     def __init__(
@@ -54,24 +54,26 @@ class Online(Teacher):
         self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(sources)
         # By a teacher's number, the kernel and the bias of its probe.
         self.probes: dict[int, list[np.ndarray]] = {}
-        labelled, fitted_on = dataset.train.labelled(rows.train), []
-        sizing = {"nearest_to": min(dataset.image_shape[:2])} if image_size == "nearest" else {"image_size": image_size}
+        labelled, unfitted = dataset.train.labelled(rows.train), [dict[int, np.ndarray]() for _ in sources]
         for number, source in enumerate(sources):
-            is_of_the_hub = str(source).startswith("hf://") or str(source).endswith("config.json")
-            model = load_network(source, options=sizing if is_of_the_hub else None)
+            model = load_network(source, options=_sizing(source, image_size, dataset))
             if not model.name.endswith(HEADLESS):
                 self._teachers.append(TeacherNetwork(model, dataset, classes))
                 continue
-            self._teachers.append(TeacherNetwork(with_empty_head(model, dataset), dataset))
-            self.has_logits = len(np.unique(dataset.train.labels[labelled])) > 1
-            fitted_on += [fit_head(self._teachers[-1], dataset, labelled)] if self.has_logits else []
-            self.probes[number] = self._teachers[-1].network.model.get_layer(HEAD).get_weights()
-        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *fitted_on)
+            self._teachers.append(teacher := TeacherNetwork(with_empty_head(model, dataset), dataset))
+            self.is_fitted = self.has_logits = len(np.unique(dataset.train.labels[labelled])) > 1
+            unfitted[number] = fit_head(teacher, dataset, labelled) if self.has_logits else {}
+            self.probes[number] = teacher.network.model.get_layer(HEAD).get_weights()
+        if classes and len(self.probes) == len(sources):
+            raise InputError("teacher.classes picks a teacher's classes, and this one has none. Leave it out.")
+        # A probe follows from the run's own labels, which may follow its seed.
+        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers])
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
         if scan and self.has_logits:
             objections = [teacher.objection for teacher in self._teachers if teacher.objection]
-            self.vetting = Vetting([each.title for each in self._teachers], sees_images=True, objections=objections)
+            titles = [each.title for each in self._teachers]
+            self.vetting = Vetting(titles, sees_images=True, objections=objections, unfitted=unfitted)
 
     def keras_models(self) -> list[keras.Model]:
         return [teacher.keras_model() for teacher in self._teachers]
@@ -92,3 +94,14 @@ class Online(Teacher):
             tf.stack([by_example(forward.logits) for forward in passes], -1),
             {name: [by_example(forward.features[name]) for forward in passes] for name in features},
         )
+
+
+def _sizing(source: Source, image_size: ImageSize, dataset: Dataset) -> dict[str, int | str]:
+    side = min(dataset.image_shape[:2])
+    if not str(source).startswith("hf://") and not str(source).endswith("config.json"):
+        return {}
+    return (
+        {"nearest_to": side}
+        if image_size == "nearest"
+        else {"image_size": side if image_size == "views" else image_size}
+    )

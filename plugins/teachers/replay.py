@@ -3,7 +3,7 @@ import functools
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,6 +26,7 @@ from framework import (
     ViewsOf,
     cache_root,
     digest,
+    layers_by_path,
     locked,
     log,
     on_chief,
@@ -37,10 +38,10 @@ from framework import (
 
 from ._probe import FEATURE
 from ._replayed_draws import ReplayedDraws
-from ._store import SAME_VIEW, Shelf
+from ._store import Shelf, are_same
 from .online import ImageSize, Online
 
-EXAMPLES_AT_ONCE, SAMPLE_BATCHES = 16, 4
+EXAMPLES_AT_ONCE, SAMPLE_BATCHES, SHIFTED_BATCHES = 16, 4, 32
 SECONDS_BETWEEN_SAVES, MAX_PENDING_BYTES = 10, 256 << 20
 # Stands among the names of features.
 LOGITS = ""
@@ -103,9 +104,11 @@ class Replay(Online, Replaying):
             for number, teacher in enumerate(self._teachers)
             for name in sorted({FEATURE if number in self.probes else LOGITS, *features})
         }
-        split, networks = self._dataset.train, [teacher.fingerprint for teacher in self._teachers]
-        key = digest(networks, list(self._shapes), split.checksums, fingerprint, self._plan.views, self._dtype)
+        split = self._dataset.train
+        networks = [(each.fingerprint, list(layers_by_path(each.network.model))) for each in self._teachers]
+        key = digest(networks, list(self._shapes.items()), split.checksums, fingerprint, self._plan.views, self._dtype)
         folders = on_chief(lambda: self._store(cache_root() / "replays" / key[:16], views_of))
+        log.info("The teacher's outputs are in %s.", folders[0].parents[1])
         self._shelves = [Shelf(folder, len(split), self._width, self._dtype) for folder in folders]
         if not all(shelf.filled[self._rows].all() for shelf in self._shelves):
             raise InputError(
@@ -117,40 +120,31 @@ class Replay(Online, Replaying):
         return self._plan.views * sum(map(math.prod, self._shapes.values()))
 
     def _store(self, folder: Path, views_of: ViewsOf) -> list[Path]:
-        epochs = range(min(self._views // self._plan.views, self._plan.epochs))
+        """A shelf's folder for each epoch. Whole ones are only read, so they need no lock and no right to write."""
+        epochs, examples = range(min(self._views // self._plan.views, self._plan.epochs)), len(self._dataset.train)
+        sample = np.resize(np.random.RandomState(0).permutation(examples), (SAMPLE_BATCHES, EXAMPLES_AT_ONCE))
+        layout = examples, self._width, self._dtype
+        wanted = [(folder / f"epoch-{n}", _signatures(views_of, sample, n), *layout) for n in epochs]
+        whole = [shelf for each in wanted if (shelf := Shelf.find(*each)) and shelf.filled[self._rows].all()]
+        if len(whole) == len(wanted):
+            return [shelf.folder for shelf in whole]
+        _refuse_if_batches_matter(views_of, sample.ravel())
         with locked(folder / ".lock", wait=True), writing(folder):
-            layout = len(self._dataset.train), self._width, self._dtype
-            shelves = [Shelf.of_views(folder / f"epoch-{n}", self._signatures(views_of, n), *layout) for n in epochs]
+            shelves = [Shelf.find(*each) or Shelf.begin(*each) for each in wanted]
             missing = [self._rows[~shelf.filled[self._rows]] for shelf in shelves]
-            if total := sum(map(len, missing)):
-                _announce(folder, total * self._plan.views, total * shelves[0].row_bytes)
-                with progress("storing the teacher's outputs", total * self._plan.views, "views") as advance:
-                    for epoch in epochs:
-                        for count in self._fill(shelves[epoch], missing[epoch], views_of, epoch):
-                            advance(count * self._plan.views)
-        log.info("The teacher's outputs are in %s.", folder)
+            total = sum(map(len, missing))
+            _announce(folder, total * self._plan.views, total * shelves[0].row_bytes)
+            with progress("storing the teacher's outputs", total * self._plan.views, "views") as advance:
+                for epoch in epochs:
+                    self._fill(shelves[epoch], missing[epoch], views_of, epoch, advance)
         return [shelf.folder for shelf in shelves]
 
-    def _signatures(self, views_of: ViewsOf, epoch: int) -> np.ndarray:
-        """A few random projections of each of a sample of views."""
-        order = np.random.RandomState(0).permutation(len(self._dataset.train))
-        batches = np.resize(order, (SAMPLE_BATCHES, EXAMPLES_AT_ONCE))
-        # The first examples once more, in other places and among others.
-        again = np.concatenate([batches[1, : EXAMPLES_AT_ONCE // 2], batches[0, : EXAMPLES_AT_ONCE // 2][::-1]])
-        views = np.stack([np.reshape(views_of(rows, epoch), (len(rows), -1)) for rows in (*batches, again)])
-        directions = np.random.RandomState(0).normal(0, views.shape[-1] ** -0.5, (views.shape[-1], 4))
-        signatures, half = views @ directions.astype(np.float32), EXAMPLES_AT_ONCE // 2
-        if not np.allclose(signatures[0, :half], signatures[-1, ::-1][:half], rtol=0, atol=SAME_VIEW):
-            raise InputError(
-                "the augmentation's view of an image depends on more than the image and its draws, such as on the rest "
-                "of the batch, so it cannot be replayed. Set teacher.name=online."
-            )
-        return signatures[:-1]
-
-    def _fill(self, shelf: Shelf, rows: np.ndarray, views_of: ViewsOf, epoch: int) -> Iterator[int]:
-        """Yields the number of examples in each batch. What a kill loses is at most a few seconds' work."""
+    def _fill(
+        self, shelf: Shelf, rows: np.ndarray, views_of: ViewsOf, epoch: int, advance: Callable[[int], None]
+    ) -> None:
+        """A stop loses nothing, and a kill a few seconds' work."""
         arrays = [[tf.constant(array) for array in each.network.arrays().values()] for each in self._teachers]
-        pending, saved_at = [], time.monotonic()
+        pending, saved_at = list[tuple[np.ndarray, np.ndarray]](), time.monotonic()
 
         def outputs_of(start: int) -> tuple[np.ndarray, np.ndarray]:
             # Padding to one shape means one compilation.
@@ -160,15 +154,21 @@ class Replay(Online, Replaying):
                 raise InputError(f"the teacher's outputs are not finite in {self._dtype}. Check it and teacher.dtype.")
             return batch, outputs.reshape(EXAMPLES_AT_ONCE, -1)[: len(batch)]
 
-        starts = range(0, len(rows), EXAMPLES_AT_ONCE)
-        with contextlib.closing(prefetched(outputs_of, starts, threads=2)) as batches:
-            for start, (batch, outputs) in zip(starts, batches, strict=True):
+        def save() -> None:
+            if pending:
+                shelf.put(*map(np.concatenate, zip(*pending, strict=True)))
+            pending.clear()
+
+        with contextlib.ExitStack() as finish:
+            finish.callback(save)
+            batches = prefetched(outputs_of, range(0, len(rows), EXAMPLES_AT_ONCE), threads=2)
+            for batch, outputs in finish.enter_context(contextlib.closing(batches)):
                 pending.append((batch, outputs))
                 is_large = len(pending) * outputs.nbytes > MAX_PENDING_BYTES
-                if start == starts[-1] or is_large or time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
-                    shelf.put(*map(np.concatenate, zip(*pending, strict=True)))
-                    pending, saved_at = [], time.monotonic()
-                yield len(batch)
+                if is_large or time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+                    save()
+                    saved_at = time.monotonic()
+                advance(len(batch) * self._plan.views)
 
     @functools.cached_property
     def _outputs(self) -> Callable[[list[Tensors], tf.Tensor], tf.Tensor]:
@@ -183,6 +183,27 @@ class Replay(Online, Replaying):
             return tf.concat([tf.reshape(each, [views.shape[0], -1]) for each in found], 1)
 
         return tf.function(outputs, autograph=False)
+
+
+def _signatures(views_of: ViewsOf, batches: np.ndarray, epoch: int) -> np.ndarray:
+    """A few random projections of the views of each example in these batches."""
+    size = np.size(views_of(batches[0], epoch)) // EXAMPLES_AT_ONCE
+    directions = np.random.RandomState(0).normal(0, size**-0.5, (size, 4)).astype(np.float32)
+    signatures = np.stack([np.reshape(views_of(rows, epoch), (-1, size)) @ directions for rows in batches])
+    if not np.isfinite(signatures).all():
+        raise InputError("the augmentation makes views that are not finite. Check its code and its options.")
+    return signatures
+
+
+def _refuse_if_batches_matter(views_of: ViewsOf, rows: np.ndarray) -> None:
+    """Each batch is the one before, moved on by an example. So each example has other places and other neighbours."""
+    batches = np.lib.stride_tricks.sliding_window_view(rows, EXAMPLES_AT_ONCE)[:SHIFTED_BATCHES].copy()
+    signatures = _signatures(views_of, batches, 0)
+    if not are_same(signatures[:-1, 1:], signatures[1:, :-1]):
+        raise InputError(
+            "the augmentation's view of an image depends on more than the image and its draws, such as on the rest "
+            "of the batch, so it cannot be replayed. Set teacher.name=online."
+        )
 
 
 def _announce(folder: Path, views: int, size: int) -> None:

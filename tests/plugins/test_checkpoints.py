@@ -63,9 +63,11 @@ def test_every_usual_ending_is_read(name):
         framework.load_network(shutil.copy(FILES / "training.pth", name), options=OPTIONS)
 
 
-def test_an_unknown_ending_is_named_as_the_cause():
-    with refused("a.weights", ".pth"):
-        framework.load_network(shutil.copy(FILES / "training.pth", "a.weights"), options=OPTIONS)
+@pytest.mark.parametrize("file", ["training.pth", "training_old.pth"])
+@pytest.mark.parametrize("name", ["a.weights", "a.pkl"])
+def test_another_ending_is_named_as_the_cause(file, name):
+    with refused(name, ".pth"):
+        framework.load_network(shutil.copy(FILES / file, name), options=OPTIONS)
 
 
 @pytest.mark.parametrize("prefix", ["model_state_dict/", "net/module.", "_orig_mod.", "state_dict/model.backbone."])
@@ -83,7 +85,12 @@ def test_averaged_weights_are_taken_and_that_is_said(raw, averaged, notes):
     assert_is(loaded(arrays), "resnet14")
     assert "The averaged ones" in notes()
     if raw:
-        np.testing.assert_equal(loaded(arrays, prefix=raw).get_layer("fc").bias.numpy(), WRONG["fc.bias"])
+        np.testing.assert_equal(loaded(arrays, prefix=raw[:-1]).get_layer("fc").bias.numpy(), WRONG["fc.bias"])
+
+
+def test_mmengine_keeps_the_averaged_weights_where_others_keep_the_raw():
+    swapped = under("state_dict/", RIGHT) | under("ema_state_dict/module.", WRONG)
+    assert_is(loaded(swapped | {"ema_state_dict/steps": np.array(5)}), "resnet14")
 
 
 def test_what_could_be_either_of_two_networks_is_never_guessed():
@@ -92,6 +99,7 @@ def test_what_could_be_either_of_two_networks_is_never_guessed():
     cases = {
         "--prefix": under("student/", RIGHT) | under("teacher/", WRONG),
         "head.weight beside": under("backbone.", BODY) | {"head.weight": one},
+        "may be its head": under("backbone/", BODY) | {"head/weight": one},
         "averaged weights": under("model/", RIGHT) | {"ema/shadow_params/0": one},
         "head of several layers": BODY | {"fc.0.weight": RIGHT["fc.weight"], "fc.2.weight": one},
         "max pool": {key: np.ascontiguousarray(array) for key, array in small_stem.items()},
@@ -123,8 +131,10 @@ images, outputs = torch.tensor((pixels / 255 - MEAN) / DEVIATION).float().permut
 models = {
     "own": seeded(lambda: Mobile(7)),
     "timm": seeded(lambda: timm.create_model("test_efficientnet", num_classes=7)),
-    "torchvision": torchvision.models.squeezenet1_1(num_classes=7).eval(),
+    "torchvision": torchvision.models.mobilenet_v3_small(),
 }
+models["torchvision"].classifier = nn.Linear(576, 7)
+models["torchvision"].eval()
 for name, model in models.items():
     raw = {key: value * 0 for key, value in model.state_dict().items()}
     torch.save({"model": raw, "model_ema": torch.nn.DataParallel(model).state_dict()}, f"{name}.pth.tar")
@@ -148,7 +158,7 @@ def test_conversions_by_graph_with_pytorch():
     flags = ["--mean=0.5,0.4,0.3", "--deviation=0.2,0.25,0.3", "--image_size=32", f"--architecture={own}"]
     assert "The averaged ones" in command("own.pth.tar", "--output=own.keras", *flags, module="tools.convert").stderr
     models = {"own": keras.saving.load_model("own.keras"), "vit": framework.load_network("vit/config.json")}
-    for library, name in (("timm", "test_efficientnet"), ("torchvision", "squeezenet1_1")):
+    for library, name in (("timm", "test_efficientnet"), ("torchvision", "mobilenet_v3_small")):
         options = OPTIONS | {"image_size": 32, "architecture": f"{library}:{name}"}
         models[library] = framework.load_network(f"{library}.pth.tar", options=options)
     for name, model in models.items():
@@ -156,3 +166,49 @@ def test_conversions_by_graph_with_pytorch():
     assert models["vit"].class_names == ("cat", "dog") and models["vit"].reading["crop"] == "whole"
     with refused("does not fit timm:resnet18"):
         framework.load_network("own.pth.tar", options=OPTIONS | {"architecture": "timm:resnet18", "prefix": "model/"})
+
+
+CHOICES = """
+import sys, timm, torch, torchvision, transformers
+from tests.torch_models import *
+sys.path.append(f"{FOLDER.parents[2]}/plugins/readers")
+from _in_torch import definitions, hub
+from _in_torch.errors import RefusalError
+
+def loaded(model, architecture):
+    state = {key: value.numpy() for key, value in model.state_dict().items()}
+    network = definitions.from_checkpoint(state, architecture, None, MEAN, DEVIATION, 0, None)
+    images = torch.randn(2, 3, 64, 64)
+    assert torch.equal(network.module.eval()(images), model.eval()(images))
+    return network
+
+for name, head in [("mobilenet_v2", nn.Sequential(nn.Linear(1280, 3))), ("efficientnet_b1", nn.Identity())]:
+    model = torchvision.models.get_model(name)
+    model.classifier = head
+    network = loaded(model, f"torchvision:{name}")
+assert network.is_headless and network.size == (240, 240)
+Path("mine.py").write_text('''
+import argparse, timm, torch
+argparse.ArgumentParser().parse_args()
+def body(): return timm.create_model("mobilenetv3_small_050", num_classes=0)
+def normed(): return torch.nn.Sequential(body(), torch.nn.utils.weight_norm(torch.nn.Linear(1024, 3)))
+''')
+import mine
+assert loaded(mine.body(), "mine.py:body").is_headless and not loaded(mine.normed(), "mine.py:normed").is_headless
+
+shape = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32)
+model, images = transformers.IJepaModel(transformers.IJepaConfig(**shape)).eval(), torch.randn(2, 3, 32, 32)
+vector = hub._OneOutput(model, False, False, [0, 1, 2], False)(images)
+assert torch.equal(vector, model(images).last_hidden_state.mean(1))
+Path("config.json").write_text(json.dumps({"model_type": "vit", "architectures": ["MyClassifier"]}))
+try:
+    hub.from_folder(".", [], [], [])
+    sys.exit("a class from a repository was taken for a ViT")
+except RefusalError as error:
+    assert "MyClassifier" in str(error)
+"""
+
+
+@pytest.mark.slow
+def test_heads_as_users_change_them_and_models_without_a_class_token():
+    in_torch(CHOICES)

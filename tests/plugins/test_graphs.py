@@ -15,7 +15,7 @@ from plugins.readers._graphs.building import converted
 from tests.known_teachers import draw
 from tests.support import REFERENCE, logged, refused, tiny
 
-NAMES = ("mobile", "oddities", "swin", "convnext", "dinov2")
+NAMES = ("mobile", "oddities", "blurred", "swin", "convnext", "dinov2")
 
 
 def traced(name):
@@ -51,7 +51,7 @@ def test_in_training_it_has_pytorchs_outputs_gradients_and_statistics(name):
     with tf.GradientTape() as tape:
         tape.watch(weights)
         forward = network([*weights, *statistics], tf.constant(expected["pixels"], tf.float32), training=True)
-        total = tf.reduce_sum(forward.logits * np.arange(forward.logits.shape[1]))
+        total = tf.reduce_sum(forward.logits * np.cos(np.arange(np.size(forward.logits))).reshape(3, -1))
     np.testing.assert_allclose(forward.logits, expected["training_outputs"], atol=1e-4)
     norms = np.sort([np.linalg.norm(tf.convert_to_tensor(each)) for each in tape.gradient(total, weights)])
     np.testing.assert_allclose(norms, expected["gradient_norms"], rtol=2e-3, atol=1e-4)
@@ -117,10 +117,17 @@ def test_it_is_fine_tuned_with_a_new_head(name, size, changes):
     assert (np.argmax(keras.saving.load_model("run/model.keras")(test["x_test"]), 1) == test["y_test"]).all()
 
 
-@pytest.mark.parametrize("name", ["swin", "dinov2"])
-def test_a_transformer_is_refused_at_another_size(name):
+@pytest.mark.parametrize("name", ["blurred", "dinov2"])
+def test_what_would_compute_something_else_at_another_size_is_refused_there(name):
     with refused("(16, 16, 3)", "dataset.image_size"):
-        _ = framework.Experiment(tiny(init_from=stored(name), new_head=True, dataset=colours(32))).initial
+        _ = framework.Experiment(tiny(init_from=stored(name), new_head=True, dataset=colours(28))).initial
+    with refused("train_size"):
+        start = {"model": "pretrained", "init_from": f"{name}.keras", "new_head": name == "dinov2"}
+        _ = framework.Experiment(tiny(**start, dataset=colours() | {"classes": 5}, train_size=28)).student
+
+
+def test_a_batch_norm_of_the_logits_is_no_sign_of_a_missing_head():
+    assert not converted(*traced("blurred"), "blurred").name.endswith(framework.HEADLESS)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import framework
 from plugins.teachers import replay
 from plugins.teachers._probe import logistic_regression
 from plugins.teachers._replayed_draws import ReplayedDraws
-from tests.known_teachers import arrays, draw, folders
+from tests.known_teachers import arrays, distilling, draw, folders, nearest_colour, stored
 from tests.support import (
     command,
     config_flag,
@@ -38,7 +38,7 @@ def teacher_file(classes=12, seed=1, path="teacher.keras"):
     keras.utils.set_random_seed(seed)
     pixels = keras.Input((8, 8, 3))
     x = keras.layers.Conv2D(5, 3, padding="same", name="stage1")(keras.layers.Rescaling(1 / 64, -2)(pixels))
-    x = keras.layers.Dense(16, name="pool")(keras.layers.Flatten()(x))
+    x = keras.layers.Dense(16)(keras.layers.Flatten()(x))
     outputs = keras.layers.Dense(classes)(x) if classes else x
     keras.Model(pixels, outputs, name="net" + framework.HEADLESS * (not classes)).save(path)
     return path
@@ -57,8 +57,8 @@ def seen_in_training(config):
     for step in range(plan.total_steps):
         batch = experiment.batches._share(experiment.order(step // plan.steps_per_epoch), step, 0, "CPU:0")
         views = np.reshape(batch.images, (plan.batch_size, plan.views, 8, 8, 3))
-        stored = tf.reshape(batch.stored, [plan.batch_size, -1])
-        outputs = teacher.predict(teacher.weights, views, stored, experiment.loss.teacher_features)
+        recalled = tf.reshape(batch.stored, [plan.batch_size, -1])
+        outputs = teacher.predict(teacher.weights, views, recalled, experiment.loss.teacher_features)
         yield np.ravel(batch.indices), views, outputs
 
 
@@ -126,13 +126,14 @@ def test_a_store_of_anything_else_is_never_used(notes):
     data["x_train"][47, 0, 0, 0] ^= 1
     np.savez("data.npz", **data)
     assert is_stored_anew(config)
-    for folder in stores():
-        (folder / "values").write_bytes(b"cut short")
-    assert is_stored_anew(config)
+    for name in ("values", "filled", "signatures"):
+        for folder in stores():
+            (folder / name).write_bytes(b"cut short")
+        assert is_stored_anew(config)
 
 
 AUGMENTATIONS = """
-import os, pathlib, time, tensorflow as tf, framework
+import numpy, os, pathlib, time, tensorflow as tf, framework
 
 @framework.register("augmentation")
 def by_the_weather():
@@ -144,9 +145,18 @@ def with_neighbours():
     return framework.Augmentation(lambda images, draws: tf.maximum(images, tf.roll(images, 1, 0)))
 
 @framework.register("augmentation")
+def one_coin():
+    return framework.Augmentation(lambda x, draws: tf.where(draws.uniform()[0] < 0.15, x[:, ::-1], x))
+
+@framework.register("augmentation")
+def shifted(*, path: pathlib.Path):
+    shifts = tf.constant(numpy.load(path)[:, None, None, None], tf.float32)
+    return framework.Augmentation(lambda x, draws: tf.cast(x, tf.float32) + tf.gather(shifts, draws.indices))
+
+@framework.register("augmentation")
 def slow():
     def wait(indices):
-        time.sleep(4 * pathlib.Path("slow").exists() * (len(list(pathlib.Path("cache").rglob("signatures.npy"))) == 2))
+        time.sleep(4 * pathlib.Path("slow").exists() * (len(list(pathlib.Path("cache").rglob("signatures"))) == 2))
         return tf.constant(0.0)
 
     def apply(images, draws):
@@ -167,14 +177,27 @@ def test_views_that_follow_from_more_than_the_config_get_a_store_of_their_own(mo
     assert len(stores()) == 2
 
 
+def test_a_file_of_the_augmentation_counts_beyond_the_sample_of_views():
+    put_file("my_views.py", AUGMENTATIONS)
+    config = replaying(plugins=["my_views.py"], model="linear", augmentation={"name": "shifted", "path": "s.npy"})
+    unsampled = np.random.RandomState(0).permutation(192)[-1]
+    for shift in (0, 9):
+        np.save("s.npy", shift * (np.arange(192) == unsampled))
+        framework.Experiment(config | {"dataset": arrays(count=192), "epochs": 1}).prepare_teacher()
+    assert len(stores()) == 2
+
+
 def test_what_cannot_be_replayed_is_refused(monkeypatch):
     put_file("my_views.py", AUGMENTATIONS)
-    cases = {
-        "unmixed": {"mix": "mixup"},
-        "multiple": {"views": 3},
-        "rest of the batch": {"plugins": ["my_views.py"], "model": "linear", "augmentation": "with_neighbours"},
-    }
-    for cause, changes in cases.items():
+    monkeypatch.setenv("MY_SHIFT", "nan")
+    own = {"plugins": ["my_views.py"], "model": "linear"}
+    for cause, changes in [
+        ("unmixed", {"mix": "mixup"}),
+        ("multiple", {"views": 3}),
+        ("rest of the batch", own | {"augmentation": "with_neighbours"}),
+        ("rest of the batch", own | {"augmentation": "one_coin"}),
+        ("not finite", own | {"augmentation": "by_the_weather"}),
+    ]:
         with refused(cause):
             framework.Experiment(replaying(**changes)).prepare_teacher()
     monkeypatch.setattr(replay.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9000, 8000, 1000))
@@ -258,8 +281,41 @@ def test_the_probe_is_fitted_once_and_sees_only_the_labels_that_the_run_has(note
     for each in (experiment, framework.Experiment(config)):
         logits = each.teacher.predict(each.teacher.weights, images[:, None], np.zeros((24, 0)), ()).logits
         np.testing.assert_allclose(logits[:, 0, :, 0], body(images) @ head[:-1] + head[-1], atol=1e-3)
-    assert notes().count("a linear one is fitted to 24") == 1
-    assert framework.Experiment(config | {"seed": 1}).teacher.fingerprint != experiment.teacher.fingerprint
+    assert notes().count("Fitting a linear probe") == 1
+    other = framework.Experiment(config | {"seed": 1}).teacher
+    assert not np.allclose(other.probes[0][0], experiment.teacher.probes[0][0])
+    assert other.fingerprint == experiment.teacher.fingerprint, "a report would make an arm of each seed"
+
+
+def test_a_probe_is_scored_on_images_that_it_was_not_fitted_to():
+    pixels = keras.Input((8, 8, 3))
+    noise = keras.layers.Flatten()(keras.ops.sin(pixels * 100.0))
+    keras.Model(pixels, noise, name="noise" + framework.HEADLESS).save("noise.keras")
+    config = distilling(arrays(), "noise.keras", stored(nearest_colour(), "right.keras"))
+    assert framework.Experiment(config).teacher.vetting.titles[0].endswith("right.keras")
+    with refused("noise.keras", "where chance is"):
+        framework.check(framework.Experiment(config))
+
+
+@pytest.mark.slow
+def test_on_other_data_no_new_probe_stands_in_for_the_runs_teacher():
+    config = replaying(classes=0, evaluators="agreement,calibration", epochs=1)
+    final = framework.train(config, "run")["final"]
+    assert framework.evaluate(config, "run")["teacher_accuracy"] == final["teacher_accuracy"]
+    np.savez("other.npz", **{key: 255 - each if "x" in key else each for key, each in np.load("data.npz").items()})
+    found = framework.evaluate(config | {"dataset": {"name": "npz", "path": "other.npz"}}, "run")
+    assert set(final) - set(found) == {"agreement", "teacher_kl", "teacher_accuracy", "step"}
+
+
+@pytest.mark.slow
+def test_the_foundation_experiment_gives_one_row_an_arm():
+    dataset, file = folders(range(3), each=24), "--config=experiments/foundation.py"
+    given = {"dataset.data_dir": dataset["data_dir"], "dataset.image_size": 8, "labels_per_class": 3, "epochs": 1}
+    given |= {"teacher.sources": teacher_file(0), "init_from": teacher_file(0, 2, "start.keras"), "freeze": ""}
+    flags = [f"--config.{key}={value}" for key, value in given.items()]
+    command(file, *flags, "--workdir=sweep", "--seeds=2", module="tools.sweep")
+    report = command("sweep", module="tools.report").stdout
+    assert [len(re.findall(rf"^\W*{arm} .*±", report, re.MULTILINE)) for arm in ("alone", "distilled")] == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["online", "replay"])

@@ -11,12 +11,14 @@ from framework import HEADLESS, InputError, log
 
 from ...models._layers import normalisation
 from .features import KERNELS, Node, feature_names, inputs_of, is_channels_first
-from .operations import OPERATIONS
+from .operations import ACTIVATIONS, OPERATIONS
 from .values import Constant, Site, Value, channels_last
 
 # The largest difference that passes, as a share of the largest output.
 TOLERANCE = 1e-4
 ANY_OTHER_MODEL = "It can still teach through a bank: give framework.make_bank a function (docs/teachers.md)."
+_FAILURES = (ValueError, TypeError, tf.errors.OpError)
+_PASSING = ("constant", "view", "squeeze", "clone", "alias", "getitem")
 
 
 def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> keras.Model:
@@ -33,6 +35,8 @@ def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source
     if graph["note"]:
         log.info("%s %s", source, graph["note"])
     model = _built(graph, nodes, arrays, source)
+    if not _takes_any_size(model, arrays):
+        model = _built(graph, nodes, arrays, source, is_fixed=True)
     _compare(model, arrays, source)
     model.class_names = tuple(graph["class_names"])
     model.reading = {"image_size": graph["size"]} | ({"crop": graph["crop"]} if graph["crop"] else {})
@@ -46,14 +50,16 @@ def _with_short_names(node: Node) -> Node:
 
 
 def _built(
-    graph: Mapping[str, Any], nodes: list[Node], arrays: Mapping[str, np.ndarray], source: object
+    graph: Mapping[str, Any],
+    nodes: list[Node],
+    arrays: Mapping[str, np.ndarray],
+    source: object,
+    is_fixed: bool = False,
 ) -> keras.Model:
     site = Site(keras.Input((*graph["size"], len(graph["mean"])), name="pixels"))
     parameters = {node["name"] for node in nodes if node["parameter"]}
     weighted = [node for node in nodes if parameters & set(inputs_of(node.get("arguments")))]
-    is_headless = graph["is_headless"]
-    if is_headless is None:
-        is_headless = not weighted or "norm" in weighted[-1]["op"]
+    is_headless = _lacks_a_head(nodes, weighted) if graph["is_headless"] is None else graph["is_headless"]
     names = feature_names(nodes, {node["name"] for node in weighted})
     head = next((node for node in reversed(weighted) if node["op"] in KERNELS), None)
     pooled = nodes[-1]["name"] if is_headless or not head else next(inputs_of(head["arguments"]))
@@ -67,7 +73,9 @@ def _built(
         site.name(name)
 
     normalise = normalisation(*(tuple(255 * value for value in graph[key]) for key in ("mean", "deviation")))
-    values: dict[str, Any] = {nodes[0]["name"]: Value(normalise(site.pixels), channels_last(4))}
+    # This layer does nothing but fail for any other size.
+    pixels = keras.layers.Reshape(site.pixels.shape[1:], name="fixed_size")(site.pixels) if is_fixed else site.pixels
+    values: dict[str, Any] = {nodes[0]["name"]: Value(normalise(pixels), channels_last(4))}
     for node in nodes:
         if node["op"] == "constant":
             values[node["name"]] = Constant(arrays[node["name"]], node["shape"], node["parameter"])
@@ -77,6 +85,14 @@ def _built(
             value = _named(value, name)
         values[node["name"]] = value
     return keras.Model(site.pixels, value.arranged(), name=graph["name"] + HEADLESS * is_headless)
+
+
+def _lacks_a_head(nodes: list[Node], weighted: list[Node]) -> bool:
+    """Logits come from a kernel, with at most a batch norm of vectors or the pooling of SqueezeNet after it."""
+    last = next((node for node in reversed(nodes) if node["op"] not in _PASSING), nodes[0])
+    if "batch_norm" in last["op"] and len(last["shape"][0]) == 2:
+        return len(weighted) < 2 or weighted[-2]["op"] != "linear"
+    return not weighted or "norm" in weighted[-1]["op"] or last["op"] in ACTIVATIONS
 
 
 def _result(site: Site, node: Node, values: Mapping[str, Any], source: object) -> Any:
@@ -107,20 +123,37 @@ def _named(value: Value, name: str) -> Value:
     return Value(keras.layers.Identity(name=name)(value.arranged(order)), order, value.is_rectified)
 
 
+def _takes_any_size(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> bool:
+    sizes = [key.removeprefix("pixels") for key in arrays if key.startswith("pixels/")]
+    unchecked = keras.Model(model.input, model.output)
+    unchecked.input_spec = None
+    try:
+        shares = [_difference(unchecked, [arrays[f"pixels{size}"]], arrays, size) for size in sizes]
+    except _FAILURES:
+        return False
+    return bool(shares) and all(difference <= TOLERANCE * largest for difference, largest in shares)
+
+
 def _compare(model: keras.Model, arrays: Mapping[str, np.ndarray], source: object) -> None:
     """In batches of two sizes, since an axis that was taken for the batch's would show in only one."""
-    pixels, expected = arrays["pixels"].astype(np.float32), arrays["outputs"]
     try:
-        with tf.device("CPU"):  # A GPU may round its products to 10 bits.
-            found = np.concatenate([model(each, training=False) for each in (pixels[:1], pixels[1:])])
-    except (ValueError, TypeError, tf.errors.OpError) as error:
+        difference, largest = _difference(model, np.split(arrays["pixels"], [1]), arrays)
+    except _FAILURES as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{source} does not run once it is converted ({cause}). {ANY_OTHER_MODEL}") from None
-    found = tf.nn.softmax(found).numpy() if "probabilities" in arrays else found
-    difference, largest = np.abs(found - expected).max(), np.abs(expected).max()
     if not difference <= TOLERANCE * largest:
         raise InputError(
             f"once {source} is converted, its outputs differ from PyTorch's by {difference:.2g}, where the largest is "
             f"{largest:.2g}, so the conversion is refused. {ANY_OTHER_MODEL}"
         )
     log.info("The converted outputs are within %.1e of PyTorch's, of which the largest is %.3g.", difference, largest)
+
+
+def _difference(
+    model: keras.Model, batches: list[np.ndarray], arrays: Mapping[str, np.ndarray], size: str = ""
+) -> tuple[float, float]:
+    """The largest from PyTorch's outputs, and the largest of those."""
+    with tf.device("CPU"):  # A GPU may round its products to 10 bits.
+        found = np.concatenate([model(each.astype(np.float32), training=False) for each in batches])
+    found, expected = tf.nn.softmax(found).numpy() if "probabilities" in arrays else found, arrays[f"outputs{size}"]
+    return np.abs(found - expected).max(), np.abs(expected).max()

@@ -14,6 +14,8 @@ from .values import LOWEST, Constant, Site, Value, channels_last
 Operand = Value | Constant
 OPERATIONS: dict[str, Callable[..., Any]] = dict(windows.OPERATIONS)
 
+ACTIVATIONS = ("relu", "leaky_relu", "prelu", "hardtanh", "hardswish", "gelu", "silu", "mish", "elu", "tanh")
+
 
 def operation(*names: str) -> Callable[[Any], Any]:
     def add(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +79,14 @@ def _relu(site: Site, x: Value, negative_slope: float = 0.0) -> Value:
     if negative_slope:
         return _activated(site, x, layers.LeakyReLU, negative_slope)
     return Value(_activated(site, x, layers.ReLU).tensor, x.order, is_rectified=True)
+
+
+@operation("prelu")
+def _prelu(site: Site, x: Value, weight: Constant) -> Value:
+    x = _channels_last(x)
+    shared = list(range(1, len(x.order) - (weight.array.size > 1)))
+    slopes = weight.array.reshape([1] * (len(x.order) - 2) + [-1])
+    return x.like(site.layer(layers.PReLU, x.tensor, weight, [slopes], shared_axes=shared or None))
 
 
 @operation("gelu")
@@ -211,9 +221,14 @@ def _permute(site: Site, x: Value, dims: list[int]) -> Value:
     return Value(x.tensor, tuple(map(places.index, x.order)))
 
 
-@operation("clone", "alias", "detach", "_to_copy")
+@operation("clone", "alias", "_to_copy")
 def _unchanged(site: Site, x: Value, **_: Any) -> Value:
     return x
+
+
+@operation("detach")
+def _detach(site: Site, x: Value) -> Value:
+    return x.like(ops.stop_gradient(x.tensor))
 
 
 @operation("copy")
@@ -247,7 +262,9 @@ def _slice(site: Site, x: Value, dim: int, start: int | None, end: int | None, s
         return x
     if not axis:  # Keras cannot slice the first axis of a symbolic tensor.
         return x.like(ops.take(x.tensor, np.array(picked, np.int32), 0))
-    return x.like(x.tensor[(slice(None),) * axis + (slice(picked.start, picked.stop, step),)])
+    return x.like(
+        x.tensor[(slice(None),) * axis + (slice(picked.start, picked.stop if picked.stop < size else None, step),)]
+    )
 
 
 @operation("slice_scatter")

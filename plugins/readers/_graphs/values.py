@@ -110,6 +110,8 @@ class Site:
         key = (owner or object(), kind, str(options))
         if key not in self._layers:
             path = owner.parameter.removesuffix(".weight") if owner and owner.parameter else self.module
+            # A fixed filter, such as a blur, is a buffer and no parameter.
+            options["trainable"] = not owner or bool(owner.parameter)
             self._layers[key] = layer = kind(name=self.name(path or kind.__name__.lower()), **options)
             layer.build(x.shape)
             layer.set_weights([np.asarray(each) for each in arrays if each is not None])

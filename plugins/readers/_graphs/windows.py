@@ -85,6 +85,12 @@ def adaptive_avg_pool2d(site: Site, x: Value, output_size: list[int]) -> Value:
     return Value(layers.AveragePooling2D(window.tolist())(inputs) if window.max() > 1 else inputs, IMAGES)
 
 
+def adaptive_max_pool2d(site: Site, x: Value, output_size: list[int]) -> list[Value]:
+    if max(output_size) == 1:
+        return [Value(layers.GlobalMaxPooling2D(keepdims=True)(x.arranged(IMAGES)), IMAGES)]
+    return [Value(layers.AdaptiveMaxPooling2D(tuple(output_size))(x.arranged(IMAGES)), IMAGES)]
+
+
 def constant_pad_nd(site: Site, x: Value, pad: list[int], value: float) -> Value:
     sides = [(0, 0)] * (len(x.order) - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     sides = [sides[dim] for dim in x.order]
@@ -131,6 +137,7 @@ OPERATIONS = {
         max_pool2d_with_indices,
         avg_pool2d,
         adaptive_avg_pool2d,
+        adaptive_max_pool2d,
         constant_pad_nd,
         upsample_bilinear2d,
     )

@@ -26,8 +26,9 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    given = Path(sys.argv[1])
     try:
-        main(Path(sys.argv[1]))
+        main(given)
     except RefusalError as error:
-        Path(sys.argv[1], "refusal.txt").write_text(str(error), encoding="utf-8")
+        (given / "refusal.txt").write_text(str(error), encoding="utf-8")
         sys.exit(REFUSED)

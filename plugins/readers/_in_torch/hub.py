@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from .tracing import Network, refusing
 def from_folder(folder: str, mean: list[float], deviation: list[float], size: list[int]) -> Network:
     """What is given overrules what the files say."""
     config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
+    if torch.__version__ < "2.6":
+        raise RefusalError(f"is not read with PyTorch {torch.__version__}, where a pickle can run code. Install 2.6.")
     with refusing("cannot be loaded"):
         network = _of_timm(folder, config, size) if "architecture" in config else _of_transformers(folder, size)
     return network._replace(mean=mean or network.mean, deviation=deviation or network.deviation)
@@ -37,12 +40,12 @@ def _of_transformers(folder: str, size: list[int]) -> Network:
 
     local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     stated = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
-    if stated.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise RefusalError(
-            f"is a {stated.get('model_type')}, which transformers {transformers.__version__} does not know, and code "
-            "from a repository is never run. Upgrade transformers, or give its weights with --architecture."
-        )
     kind = next(iter(stated.get("architectures") or ()), "")
+    if stated.get("model_type") not in transformers.CONFIG_MAPPING or (kind and not hasattr(transformers, kind)):
+        raise RefusalError(
+            f"is a {kind or stated.get('model_type')}, which transformers {transformers.__version__} does not know, "
+            "and code from a repository is never run. Upgrade transformers, or give its weights with --architecture."
+        )
     has_head = "ForImageClassification" in kind
     loader = getattr(transformers, kind) if has_head else transformers.AutoModel
     # A config may name attention kernels on the Hub, which would be code.
@@ -70,6 +73,7 @@ class _OneOutput(nn.Module):
     def __init__(self, model: Any, has_head: bool, skips_pooler: bool, order: list[int], is_resized: bool) -> None:
         super().__init__()
         self.wrapped, self._has_head, self._skips_pooler, self._order = model, has_head, skips_pooler, order
+        self._has_class_token = any(re.search("(cls|class)_(token|embed)", name) for name in model.state_dict())
         # Of a model of images and texts, the tower for images.
         self._method = "get_image_features" if hasattr(model, "get_image_features") else "forward"
         can_resize = "interpolate_pos_encoding" in inspect.signature(getattr(model, self._method)).parameters
@@ -83,7 +87,9 @@ class _OneOutput(nn.Module):
         if getattr(outputs, "pooler_output", None) is not None and not self._skips_pooler:
             return outputs.pooler_output.flatten(1)
         last = outputs.last_hidden_state
-        return last[:, 0] if last.ndim == 3 else last.mean((2, 3))
+        if last.ndim == 4:
+            return last.mean((2, 3))
+        return last[:, 0] if self._has_class_token else last.mean(1)
 
 
 def _measured(processor: Any) -> tuple[tuple[int, int], float | str, list[float], list[float], list[int]]:

@@ -20,6 +20,8 @@ class Found(NamedTuple):
     state: dict[str, np.ndarray]
     # What to tell the user about the choice, if there was one.
     note: str = ""
+    # A refusal, should the network turn out to have no head.
+    if_headless: str = ""
 
 
 def plain(key: str) -> str:
@@ -31,7 +33,8 @@ def find_state(checkpoint: State, telling: Collection[str], prefix: str | None) 
     """The arrays under the prefix that has most of the `telling` keys, or under the one that the user gave."""
     arrays = {plain(key): array for key, array in checkpoint.items() if array.dtype.kind == "f" or array.ndim}
     if prefix is not None:
-        if not (state := _under(arrays, plain(prefix))):
+        starts = [plain(prefix + end) for end in ([""] if prefix[-1:] in "./" else ["/", ".", ""])]
+        if not (state := next(filter(None, (_under(arrays, start) for start in starts)), None)):
             raise RefusalError(f"has no key that starts with '{prefix}'. {first_keys(arrays)}")
         return Found(state)
     starts = [key[: cut.end()] for key in arrays for cut in re.finditer(r"^|[./]", key) if key[cut.end() :] in telling]
@@ -42,6 +45,9 @@ def find_state(checkpoint: State, telling: Collection[str], prefix: str | None) 
     chosen, *others = sorted(copies, key=lambda start: -_averages(start))
     if others and _averages(chosen) == _averages(others[0]):
         raise RefusalError(f"holds several such networks, under {', '.join(copies)}. Choose one with --prefix.")
+    if others and "ema_state_dict/steps" in checkpoint:  # mmengine swaps the two when it saves them.
+        chosen, others = others[0], [chosen]
+    beside = ""
     wrapper = chosen[: chosen.rfind("/") + 1]
     for key in (key for key, array in arrays.items() if array.ndim and not key.startswith(tuple(filter(None, copies)))):
         if _averages(key[: key.find(".") + 1] if "/" not in key else key[: key.rfind("/")]) > _averages(chosen):
@@ -54,8 +60,14 @@ def find_state(checkpoint: State, telling: Collection[str], prefix: str | None) 
                 f"has {key} beside the network under {chosen}, so that may be only a part of the model. Give the "
                 f"whole as --architecture=FILE.py:FUNCTION, or take that part with --prefix='{chosen}'."
             )
+        if key.endswith("weight") and arrays[key].ndim == 2 and key[: key.rfind("/") + 1] != wrapper:
+            beside = (
+                f"has {key} beside the network under {chosen}, which may be its head. Give the whole as "
+                f"--architecture=FILE.py:FUNCTION, or take the network without a head with --prefix='{chosen}'."
+            )
     state = _under({key: array for key, array in arrays.items() if not key.startswith(_within(chosen, others))}, chosen)
-    return Found(state, f"holds raw and averaged weights. The averaged ones, under {chosen}, are taken." * bool(others))
+    note = f"holds raw and averaged weights. The averaged ones, under {chosen}, are taken."
+    return Found(state, note if others else "", beside)
 
 
 def with_plain_head(state: State, head: str) -> dict[str, np.ndarray]:

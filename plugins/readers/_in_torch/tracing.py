@@ -16,6 +16,7 @@ from .errors import RefusalError
 WHOLE = (
     *("linear", "matmul", "scaled_dot_product_attention", "roll", "silu", "hardswish", "hardsigmoid", "mish"),
     *("softplus", "elu", "gelu", "leaky_relu", "hardtanh", "squeeze", "stack", "adaptive_avg_pool2d"),
+    *("prelu", "detach"),
     *("upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
 REFERENCE_IMAGES = 3
@@ -51,7 +52,7 @@ def refusing(what: str) -> Iterator[None]:
 def trace(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
     """The graph and its arrays. Among those are some `pixels`, and the `outputs` of the module itself for them."""
     module, pixels = network.module.float().eval(), _pictures(network.size, len(network.mean))
-    images = torch.tensor((pixels / 255 - network.mean) / network.deviation).float().permute(0, 3, 1, 2).contiguous()
+    images = _normalised(pixels, network)
     with refusing(f"cannot take images of shape {pixels.shape[1:]}"), torch.no_grad():
         outputs = module(images)
     if not torch.is_tensor(outputs) or outputs.ndim != 2:
@@ -62,8 +63,27 @@ def trace(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
         table = torch.export.default_decompositions()
         program = program.run_decompositions({op: table[op] for op in table if _name(op) not in WHOLE})
     nodes, arrays = _flattened(program, images[:1])
+    arrays |= _at_other_sizes(network)
     facts = {key: value for key, value in network._asdict().items() if key != "module"}
     return facts | {"nodes": nodes}, arrays | {"pixels": pixels, "outputs": outputs.numpy()}
+
+
+def _normalised(pixels: np.ndarray, network: Network) -> torch.Tensor:
+    return torch.tensor((pixels / 255 - network.mean) / network.deviation).float().permute(0, 3, 1, 2).contiguous()
+
+
+def _at_other_sizes(network: Network) -> dict[str, np.ndarray]:
+    """A trace has its size folded into windows and paddings. At these, every halving is exact, or none is."""
+    even, arrays = (max(network.size) // 64 + 1) * 64, dict[str, np.ndarray]()
+    for number, side in enumerate((even - 1, even, even + 1)):
+        pixels = _pictures((side, side), len(network.mean))[:1]
+        try:
+            with torch.no_grad():
+                outputs = network.module(_normalised(pixels, network)).numpy()
+        except Exception:  # Any model's code may object, in its own way.
+            return {}
+        arrays |= {f"pixels/{number}": pixels, f"outputs/{number}": outputs}
+    return arrays
 
 
 def _flattened(program: Any, image: torch.Tensor) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
