@@ -13,9 +13,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-# A multiple of DINOv2's patches of 14 pixels. It costs about half as much as at its own 224.
-IMAGE_SIZE = 168
-
 
 def get_config() -> ConfigDict:
     return ConfigDict(
@@ -28,7 +25,8 @@ def get_config() -> ConfigDict:
             "eval_batch_size": 32,
             "weight_decay": 0.05,
             "decay_norms_and_biases": False,
-            "dataset": {"name": "image_folder", "image_size": IMAGE_SIZE},
+            # A multiple of DINOv2's patches of 14 pixels. It costs about half as much as at its own 224.
+            "dataset": {"name": "image_folder", "image_size": 168},
             "augmentation": {"name": "inception_crop", "min_area": 0.3},
             "model": {"name": "pretrained"},
             "init_from": "hf://timm/mobilenetv3_small_100.lamb_in1k",
@@ -42,10 +40,12 @@ def get_config() -> ConfigDict:
             },
             "evaluators": {"agreement": {"every_epoch": False}},
             "optimizer": {"name": "adamw"},
-            "schedule": {"name": "cosine", "learning_rate": 1e-3, "warmup_epochs": 0.5},
+            "schedule": {"name": "cosine", "learning_rate": 4e-4, "warmup_epochs": 0.5},
         }
     )
 
 
 def get_arms() -> dict[str, dict[str, Any]]:
-    return {"alone": {"loss.name": "cross_entropy", "evaluators": None}, "distilled": {}}
+    # On 50 labels, training only the classifier beat every fine-tuning that was tried.
+    head_only = {"freeze": ("conv_*", "bn1", "blocks*"), "schedule.learning_rate": 2e-3}
+    return {"alone": {"loss.name": "cross_entropy", "evaluators": None, **head_only}, "distilled": {}}
