@@ -1,30 +1,25 @@
-"""Writes a run's weights as a .keras file or a SavedModel, which load without Stillhouse.
+"""Writes a network as ONNX, LiteRT, Keras or a SavedModel, all of which load without Stillhouse.
 
-python -m tools.export --workdir=RUN --output=student.keras [--weights=last|best|ema]
+python -m tools.export --workdir=RUN --output=student.onnx [--int8] [--weights=last|best|ema]
+python -m tools.export hf://timm/resnet18.a1_in1k --output=resnet.tflite [--int8 --config=FILE]
 
-An output that does not end in .keras is a SavedModel folder. Either takes float32 pixels from 0 to 255 and gives
-logits. The class names go to NAME.classes.json beside a .keras file; a SavedModel has a class_names() function.
+The ending picks the format: .onnx, .tflite, .keras, or none for a SavedModel folder. Each takes float32 pixels from 0
+to 255 and gives logits. --int8 reads the run's dataset, or that of --config. docs/export.md has the details.
 """
 
-import re
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 import framework
-from framework import InputError, RunFolder, atomic_folder, config_from_flags, log, run_command, write_json
+from framework import InputError, RunFolder, atomic, config_from_flags, log, run_command
 
-from .outputs import claim, claim_model, one_line_on_failure, write_model
-
-NAMES_FILE = "assets.extra/classes.json"
-SAVED_FILE = re.compile(
-    r"(saved_model|fingerprint)\.pb|assets\.extra/reading\.json|variables/variables\.(index|data-\d+-of-\d+)"
-)
+from .outputs import FOR_RUNTIMES, claim, claim_model, write_model
 
 FLAGS = flags.FlagValues()
-flags.DEFINE_string("workdir", None, "The run's folder.", required=True, flag_values=FLAGS)
-flags.DEFINE_string("output", None, "A .keras file or a SavedModel folder.", required=True, flag_values=FLAGS)
+flags.DEFINE_string("workdir", None, "The run's folder. Any other network is given bare.", flag_values=FLAGS)
+flags.DEFINE_string("output", None, "An .onnx, .tflite or .keras file, or a folder.", required=True, flag_values=FLAGS)
 flags.DEFINE_enum(
     "weights",
     "final",
@@ -33,49 +28,99 @@ flags.DEFINE_enum(
     flag_values=FLAGS,
 )
 flags.DEFINE_string("classifier", "", "One of the loss's, such as peer. Default: the student.", flag_values=FLAGS)
+flags.DEFINE_bool("int8", False, "Quantise the weights and the activations.", flag_values=FLAGS)
+flags.DEFINE_float("max_drop", 1.0, "The points of accuracy that --int8 may lose.", 0, 100, flag_values=FLAGS)
+flags.DEFINE_string("config", None, "The experiment whose data --int8 reads. Default: the run's.", flag_values=FLAGS)
 flags.DEFINE_bool("overwrite", False, "Replace an earlier export.", flag_values=FLAGS)
+
+# A SavedModel folder of such a name would pass for a file of that format.
+OTHER_ENDINGS = (
+    ".h5",
+    ".hdf5",
+    ".pb",
+    ".pt",
+    ".pth",
+    ".ort",
+    ".lite",
+    ".litert",
+    ".mlmodel",
+    ".engine",
+    ".safetensors",
+)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
-    run, output = RunFolder(Path(FLAGS.workdir).expanduser()), Path(FLAGS.output).expanduser()
-    if arguments:
-        raise InputError(f"'{arguments[0]}' belongs to no flag. Give the run as --workdir=RUN.")
-    if not run.config_file.is_file():
-        raise InputError(f"{run.path} holds no run. Give the folder that has its config.json.")
+    output, (source, run) = Path(FLAGS.output).expanduser(), _source(arguments)
+    ending = output.suffix.lower()
+    if ending in OTHER_ENDINGS:
+        raise InputError(f"--output ends in {ending}. Give .onnx, .tflite, .keras, or no ending for a SavedModel.")
+    if FLAGS.int8 and ending not in FOR_RUNTIMES:
+        raise InputError("--int8 is for ONNX and LiteRT. Give an --output that ends in .onnx or .tflite.")
+    for flag in () if FLAGS.int8 else [name for name in ("max_drop", "config") if FLAGS[name].present]:
+        raise InputError(f"--{flag} applies to --int8. Give both or neither.")
+    if FLAGS.int8 and not (run or FLAGS.config):
+        raise InputError(f"--int8 needs images, and {source} is no run. Give an experiment with its data as --config.")
+    framework.load_tensorflow()
+    from .exports.saved_model import is_only_a_saved_model, write_saved_model
+
     if output.suffix == ".keras":
         claim_model(output, FLAGS.overwrite)
     else:
-        claim(output, FLAGS.overwrite, _is_only_an_export)
-    config_from_flags(str(run.config_file), overrides, for_training=False)  # --config.plugins may define layers.
-    model, class_names = framework.load_network(run.path, FLAGS.weights, FLAGS.classifier), run.class_names()
-    if output.suffix == ".keras":
-        write_model(model, class_names, output)
+        claim(output, FLAGS.overwrite, _is_our_file if ending in FOR_RUNTIMES else is_only_a_saved_model)
+    config = _config(FLAGS.config or (str(run.config_file) if run else None), overrides)
+    model = framework.load_network(source, FLAGS.weights, FLAGS.classifier)
+    class_names = run.class_names() if run else list(model.class_names)
+    if ending in FOR_RUNTIMES:
+        data = _for_a_runtime(model, class_names, ending, config, None if FLAGS.config else run)
+        with atomic(output) as partial:
+            partial.write_bytes(data)
     else:
-        _write_saved_model(model, class_names, output)
-    log.info("Wrote the %s weights of %s to %s.", FLAGS.weights, run.path, output)
+        (write_model if output.suffix == ".keras" else write_saved_model)(model, class_names, output)
+    log.info("Wrote the %s weights of %s to %s.", FLAGS.weights, source, output)
 
 
-def _is_only_an_export(folder: Path) -> bool:
-    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
-    return (
-        folder.is_dir() and (not files or NAMES_FILE in files) and all(map(SAVED_FILE.fullmatch, files - {NAMES_FILE}))
-    )
+def _source(arguments: list[str]) -> tuple[str | Path, RunFolder | None]:
+    if len(sources := [*arguments, *filter(None, [FLAGS.workdir])]) != 1:
+        raise InputError("give one network: a run as --workdir=RUN, or a file or an hf:// name after the flags.")
+    if (run := RunFolder(Path(sources[0]).expanduser())).config_file.is_file():
+        return run.path, run
+    if FLAGS.workdir:
+        raise InputError(f"{run.path} holds no run. Give the folder that has its config.json.")
+    if run.path.suffix.lower() in FOR_RUNTIMES:
+        raise InputError(f"{run.path} is an export already. Give the run or the network that it was made from.")
+    return sources[0], None
 
 
-def _write_saved_model(model: Any, class_names: list[str], output: Path) -> None:
-    import keras
-    import tensorflow as tf
+def _config(file: str | None, overrides: dict[str, str]) -> dict[str, Any]:
+    """Its plugins may define layers."""
+    if file:
+        return config_from_flags(file, overrides, for_training=False)
+    return framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
 
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    shape = model.inputs[0].shape if hasattr(model, "inputs") else model.get_build_config()["input_shape"]
-    pixels = tf.TensorSpec([None, *shape[1:]], name="pixels")
-    archive.add_endpoint("serve", lambda images: model(images, training=False), input_signature=[pixels])
-    archive.add_endpoint("class_names", tf.function(lambda: tf.constant(class_names)), input_signature=[])
-    with atomic_folder(output) as partial, one_line_on_failure(output):
-        archive.write_out(str(partial), verbose=False)
-        write_json(partial / NAMES_FILE, class_names)
-        write_json(partial / "assets.extra/reading.json", dict(model.reading))
+
+def _is_our_file(path: Path) -> bool:
+    from plugins.readers._runtimes import open_export
+
+    from .exports.formats import silenced
+
+    with silenced():
+        return bool(open_export(path))
+
+
+def _for_a_runtime(model: Any, names: list[str], ending: str, config: dict[str, Any], run: RunFolder | None) -> bytes:
+    from .exports.examples import Examples
+    from .exports.int8 import quantised
+    from .exports.networks import facts_of, in_float
+
+    facts = facts_of(model, names)
+    if FLAGS.int8 and facts["headless"]:
+        raise InputError("--int8 is checked by accuracy, and the network has no classifier. Fine-tune it first.")
+    examples = Examples(config, facts, run) if FLAGS.int8 else None
+    network = in_float(model, facts, ending)
+    if not examples:
+        return network.with_facts(network.data, facts)
+    data, in_float_share = quantised(network, examples, FLAGS.max_drop)
+    return network.with_facts(data, facts | {"precision": "int8", "float_share": in_float_share})
 
 
 if __name__ == "__main__":

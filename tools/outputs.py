@@ -10,6 +10,7 @@ from typing import Any
 import framework
 from framework import InputError, StillhouseError, atomic, digest, read_json
 
+FOR_RUNTIMES = (".onnx", ".tflite")
 MARK = b"Stillhouse, with the class names "
 
 

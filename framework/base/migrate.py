@@ -28,6 +28,7 @@ EARLIER_DEFAULTS: dict[str, Record] = {
     "npz": {"joined_labels": True},
     "imagenet": {"antialias": False},
     "online": {"image_size": "train"},
+    **{name: {"multiple": 1} for name in ("ekg", "l1")},
     "step": {"round_to_zero": True},
     **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},
 }

@@ -14,11 +14,15 @@ class Group(NamedTuple):
     channels: int
     uses: int
 
+    def widths(self, multiple: int, below: int) -> range:
+        step = multiple if self.channels >= 2 * multiple else 1
+        return range((below - 1) // step * step, 0, -step)
+
 
 class Cut(NamedTuple):
     """Kept channels to remove from a group, by their numbers in the whole network, the first to go first.
 
-    The engine shortens a cut that would pass the target, or leave the group no channel.
+    The engine shortens a cut that would pass the target, or leave the group at none of its `Search.widths`.
     """
 
     group: str
@@ -44,6 +48,9 @@ class Search(Protocol):
 
     def kept(self, group: str) -> np.ndarray:
         """The numbers of the group's channels that are still there."""
+
+    def widths(self, group: str) -> range:
+        """The widths that a cut may leave the group at, the widest first."""
 
     def filters(self, group: str) -> np.ndarray:
         """For each channel of the whole group, the kernels' weights that make it, as one row."""
@@ -74,3 +81,5 @@ class Pruner:
     # Before the search, one epoch of training on the first of each class, with these config keys.
     warmup_per_class: int = 0
     warmup: Mapping[str, Any] = field(default_factory=dict)
+    # Widths stay multiples of this, except in a group that is narrower than two of them.
+    multiple: int = 1

@@ -81,7 +81,7 @@ class SearchExperiment(Experiment):
             raise InputError(f"the pruner's factory returned a {type(pruner).__name__}. Return a Pruner(choose).")
         if (
             pruner.batch_size < 2
-            or pruner.validation_per_class < 1
+            or min(pruner.validation_per_class, pruner.multiple) < 1
             or min(pruner.teachers, pruner.warmup_per_class) < 0
         ):
             raise InputError("a pruner needs judging rows in batches of 2 or more, and no count below 0. Correct it.")
@@ -106,13 +106,16 @@ class Pruning(Job):
             raise InputError(
                 "init_from has no channels that can be cut. docs/pruning.md lists the layers that allow it."
             )
-        narrowest = {name: np.arange(group.channels) == 0 for name, group in groups.all.items()}
+        narrowest = {
+            name: np.arange(group.channels) < group.widths(pruner.multiple, group.channels + 1)[-1]
+            for name, group in groups.all.items()
+        }
         least, whole = groups.macs(narrowest), groups.macs(groups.whole())
         if not least <= int(pruner.keep * whole) < whole:
             raise InputError(
-                f"pruner.keep is {pruner.keep:g}, which cannot be reached. With one channel in each of its "
+                f"pruner.keep is {pruner.keep:g}, which cannot be reached. At the least width in each of its "
                 f"{len(groups.all)} groups, the network has {100 * least / whole:.3g}% of its MACs. "
-                "Choose a share between that and 1."
+                f"Choose a share between that and 1{', or lower pruner.multiple' * (pruner.multiple > 1)}."
             )
         with_channels(groups, narrowest)  # A network that cannot be rebuilt must not wait for the end to say so.
 

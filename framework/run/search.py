@@ -44,7 +44,7 @@ class Rounds:
 
     @property
     def groups(self) -> dict[str, Group]:
-        return {name: group for name, group in self._groups.all.items() if self._kept[name].sum() > 1}
+        return {name: group for name, group in self._groups.all.items() if self.widths(name)}
 
     @property
     def macs(self) -> int:
@@ -52,6 +52,9 @@ class Rounds:
 
     def kept(self, group: str) -> np.ndarray:
         return np.flatnonzero(self._kept[group])
+
+    def widths(self, group: str) -> range:
+        return self._groups.all[group].widths(self._pruner.multiple, int(self._kept[group].sum()))
 
     def filters(self, group: str) -> np.ndarray:
         kernels = (mixing_kernel(layer).numpy() for layer in self._groups.makers[group])
@@ -131,14 +134,15 @@ class Rounds:
                 f"the pruner cut the channels {channels.tolist()} of {cut.group}. "
                 "Give the numbers of one or more that are still kept, each once."
             )
-        channels = channels.ravel().astype(np.int64)[: len(kept) - 1]
+        channels, widths = channels.ravel().astype(np.int64), self.widths(cut.group)
+        cuts = [Cut(cut.group, channels[: len(kept) - each]) for each in widths if len(kept) - each <= len(channels)]
+        if not cuts:
+            raise InputError(f"the pruner's cut leaves {cut.group} above {widths[0]} channels. Cut to search.widths().")
 
-        def meets_target(count: int) -> bool:
-            return self._groups.macs(self._without(Cut(cut.group, channels[:count]))) <= self.target_macs
+        def meets_target(own: Cut) -> bool:
+            return self._groups.macs(self._without(own)) <= self.target_macs
 
-        if meets_target(len(channels)):
-            channels = channels[: next(filter(meets_target, range(1, len(channels) + 1)))]
-        return Cut(cut.group, channels)
+        return next(filter(meets_target, cuts)) if meets_target(cuts[-1]) else cuts[-1]
 
     def _logits(self, cuts: Sequence[Cut]) -> np.ndarray:
         trials = [(cut.group, self._without(cut)) for cut in cuts]

@@ -17,13 +17,15 @@ def ekg(
     validation_per_class: Count = 32,
     batch_size: Count = 256,
     teachers: Annotated[int, Range(at_least=0)] = 5,
+    multiple: Count = 8,
 ) -> Pruner:
     """EKG's search: each round tries one cut in each of several groups, and takes the one with the lowest score.
 
         score = CE(labels, z) + CE(softmax(K), z)
 
     K is the mean of the logits of the whole network and of every one chosen so far. A cut takes a group's least
-    important channels, `step / uses` of them and at least one. Lee and Song, arXiv:2203.02651.
+    important channels, `step / uses` of them and at least one. Lee and Song, arXiv:2203.02651. It is rounded to
+    leave a `multiple` of channels, which kernels run faster. With a multiple of 1, the choices are EKG's own.
     """
 
     def next_cut(search: Search, group: Group, importance: np.ndarray) -> Cut:
@@ -31,7 +33,8 @@ def ekg(
         share = 1 - cuts * max(1 / group.channels, step / group.uses)
         kept = search.kept(group.name)
         ranking = kept[np.argsort(-importance[kept], kind="stable")]
-        return Cut(group.name, ranking[max(math.ceil(group.channels * share - 1e-9), 1) :][::-1])
+        wanted = math.ceil(group.channels * share - 1e-9)
+        return Cut(group.name, ranking[min(search.widths(group.name), key=lambda width: abs(width - wanted)) :][::-1])
 
     def choose(search: Search) -> Cut:
         rounds, logits = len(search.cuts), search.logits.astype(np.float64)
@@ -45,7 +48,7 @@ def ekg(
         scores = [-(targets * _log_softmax(each.astype(np.float64))).sum() for each in search.logits_after(cuts)]
         return cuts[np.argmin(np.nan_to_num(scores, nan=np.inf))]
 
-    return Pruner(choose, keep, validation_per_class, batch_size, teachers, True, warmup_per_class, WARM_UP)
+    return Pruner(choose, keep, validation_per_class, batch_size, teachers, True, warmup_per_class, WARM_UP, multiple)
 
 
 def _to_try(search: Search, importance: dict[str, np.ndarray]) -> list[str]:

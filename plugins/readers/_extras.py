@@ -1,4 +1,4 @@
-"""The optional libraries that readers need."""
+"""The optional libraries that readers and exports need."""
 
 import importlib
 from types import ModuleType
@@ -11,6 +11,6 @@ def optional(module: str, extra: str, source: object) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"reading {source} needs {module.partition('.')[0]} ({error}). In Stillhouse's folder, run: "
+            f"{source} needs {module.partition('.')[0]} ({error}). In Stillhouse's folder, run: "
             f"pip install '.[{extra}]'"
         ) from None

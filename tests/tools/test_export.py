@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import framework
 from tests.support import DATA, REFERENCE, command, refused, small, tiny
-from tools import export
+from tools.exports.saved_model import write_saved_model
 
 LOADER = """
 import json, sys
@@ -70,7 +70,7 @@ def test_a_subclassed_model_with_layers_in_a_list():
     framework.train(tiny(model="stack"), "run", stop_at_step=3)
     summary = framework.train(tiny(model="stack"), "run")
     assert summary["weights_sha256"] == framework.train(tiny(model="stack"), "whole")["weights_sha256"]
-    export._write_saved_model(framework.load_network("run", "last"), ["a"], Path("saved"))
+    write_saved_model(framework.load_network("run", "last"), ["a"], Path("saved"))
     saved = tf.saved_model.load("saved")
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
         DATA["y_test"], saved.serve(DATA["x_test"].astype("float32"))

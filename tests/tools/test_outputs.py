@@ -11,6 +11,8 @@ from tests.support import command, put_file, refused, snapshot, tiny
 # By the output's name: the tool and its flags.
 TOOLS = {
     "out.keras": ("export", "--workdir=run"),
+    "out.onnx": ("export", "--workdir=run"),
+    "out.tflite": ("export", "--workdir=run"),
     "saved": ("export", "--workdir=run"),
     "converted.keras": ("convert", "run/model.keras"),
     "bank.npy": ("make_bank", "run"),

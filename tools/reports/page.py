@@ -40,10 +40,12 @@ figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { fo
 
 
 def render_page(title: str, table: Table | None, arms: list[Arm], searches: Sequence[RunFolder] = ()) -> str:
-    return (
-        f"{PAGE_START}<title>{html.escape(title)}</title><style>{STYLE}</style><h1>{html.escape(title)}</h1>"
-        f"{_trainings(table, arms) if table else ''}{render_searches(searches)}</html>\n"
-    )
+    return page_of(title, f"{_trainings(table, arms) if table else ''}{render_searches(searches)}")
+
+
+def page_of(title: str, body: str) -> str:
+    heading = html.escape(title)
+    return f"{PAGE_START}<title>{heading}</title><style>{STYLE}</style><h1>{heading}</h1>{body}</html>\n"
 
 
 def _trainings(table: Table, arms: list[Arm]) -> str:

@@ -137,7 +137,8 @@ class Site:
         if isinstance(given, Value):
             return given
         array = np.maximum(given.array, LOWEST, dtype=np.float32)
-        zero = ops.cast(ops.min(self._zeros), "float32")
+        # Keras wants a way from the input to every layer. Of this one, only a constant is left in a traced graph.
+        zero = ops.zeros_like(ops.min(self._zeros), "float32")
         if given.parameter:
             zeros = ops.tile(ops.reshape(zero, (1, 1)), (1, array.size))
             bias = self.layer(layers.LayerNormalization, zeros, given, [array.ravel()], scale=False)

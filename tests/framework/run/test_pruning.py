@@ -20,6 +20,7 @@ from tests.support import WatchedSplit, command, config_flag, refused, signal_se
 pytestmark = pytest.mark.slow
 
 EKG = {"name": "ekg", "keep": 0.6, "warmup_per_class": 16, "validation_per_class": 8, "batch_size": 48, "teachers": 3}
+EKG |= {"multiple": 1}
 
 
 @pytest.fixture(scope="module")
@@ -159,13 +160,23 @@ def test_a_pruners_random_numbers_follow_the_seed_and_its_state_holds_arrays(con
 
 
 def test_l1_cuts_the_smallest_filters_of_every_group_alike(trained, config):
-    summary = framework.prune(config | {"pruner": {"name": "l1", "keep": 0.5, "teachers": 0}}, "run")
+    summary = framework.prune(config | {"pruner": {"name": "l1", "keep": 0.5, "teachers": 0, "multiple": 1}}, "run")
     assert all(0.6 < each["kept"] / each["whole"] <= 0.75 for each in summary["channels"].values())
     whole, cut = (keras.saving.load_model(Path(each, "model.keras")) for each in (trained, "run"))
     norms = np.abs(whole.get_layer("BasicBlock2.0_conv1").kernel.numpy()).sum((0, 1, 2))
     largest = np.sort(np.argsort(-norms)[: summary["channels"]["BasicBlock2.0_conv1"]["kept"]])
     gammas = [model.get_layer("BasicBlock2.0_bn1").gamma.numpy() for model in (whole, cut)]
     assert gammas[0][largest].tolist() == gammas[1].tolist() and not Path("run/bank.npy").exists()
+
+
+@pytest.mark.parametrize("pruner", [EKG | {"multiple": 8}, {"name": "l1"}])
+def test_widths_are_multiples_except_in_narrow_groups(config, pruner):
+    summary = framework.prune(config | {"pruner": pruner | {"keep": 0.4, "teachers": 0}}, "run")
+    wholes, lines = {name: each["whole"] for name, each in summary["channels"].items()}, RunFolder(Path("run")).rounds()
+    wide = [line["channels"] for line in lines if wholes[line["group"]] >= 16]
+    narrow = [line["channels"] for line in lines if wholes[line["group"]] < 16]
+    assert wide and set(wide) <= {8, 16, 24} and 7 in narrow
+    assert lines[-2]["macs"] > 0.4 * summary["before"]["macs"] >= summary["after"]["macs"]
 
 
 def test_a_cut_is_shortened_to_just_meet_the_target_and_nothing_is_traced_for_it(config):
@@ -208,7 +219,8 @@ def test_a_pruners_mistakes_are_named(config, cut, cause):
 
 def test_what_cannot_be_searched_is_refused_before_anything_is_written(trained, config, search):
     for changes, cause in [
-        ({"pruner": EKG | {"keep": 0.001}}, "one channel in each of its 6 groups"),
+        ({"pruner": EKG | {"keep": 0.001}}, "least width in each of its 6 groups"),
+        ({"pruner": EKG | {"keep": 0.05, "multiple": 8}}, "lower pruner.multiple"),
         ({"pruner": None}, "pruner.name"),
         ({"init_from": ""}, "init_from"),
         ({"new_head": True}, "new_head"),

@@ -1,0 +1,226 @@
+"""ONNX and LiteRT exports, in their real runtimes."""
+
+import csv
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+import framework
+from framework import ArraySplit, Dataset
+from framework.nets.groups import Groups
+from framework.storage.rebuilding import with_channels
+from plugins.readers._runtimes import lite_rt, onnx_runtime, open_export
+from tests.known_teachers import COLOURS, NAMES, arrays, folders, nearest_colour, stored
+from tests.plugins import test_graphs
+from tests.support import ROOT, command, documented, put_file, refused, snapshot, tiny
+from tools.exports.examples import Examples
+from tools.exports.int8 import quantised
+from tools.exports.networks import FORMATS, facts_of, in_float
+
+both_formats = pytest.mark.parametrize("ending", FORMATS)
+MODELS = {
+    "linear": {},
+    "resnet": {"depth": 8},
+    "wide_resnet": {"depth": 10, "width": 1},
+    "vgg": {"depth": 8},
+    "mobilenet_v2": {},
+    "airbench": {},
+    "vit": {"depth": 1, "width": 16, "heads": 2, "distillation_token": True},
+}
+
+
+def exported(path, ending):
+    model = framework.load_network(path)
+    facts = facts_of(model, model.class_names)
+    return in_float(model, facts, ending), facts
+
+
+def assert_computes(network, model):
+    run, generator = network.run(network.data), np.random.default_rng(0)
+    for count in (1, 5):
+        images = generator.uniform(0, 255, (count, *model.input_shape[1:])).astype(np.float32)
+        np.testing.assert_allclose(run(images), model(images, training=False), rtol=1e-3, atol=1e-4)
+
+
+def test_every_shipped_model_is_tried():
+    assert set(MODELS) == documented("model") - {"pretrained", "keras"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_a_shipped_model_gives_the_logits_of_keras(name):
+    generator = np.random.default_rng(0)
+    split = ArraySplit(generator.integers(0, 256, (16, 32, 32, 3), np.uint8), np.arange(16) % 4)
+    model = framework.Experiment(
+        tiny(model={"name": name} | MODELS[name]), Dataset.from_arrays(split, split)
+    ).student.model
+    for variable in model.trainable_weights:  # A zero gamma would hide its whole block.
+        variable.assign_add(generator.normal(0, 0.02, variable.shape))
+    for ending in FORMATS:
+        assert_computes(exported(stored(model), ending)[0], model)
+
+
+@pytest.mark.slow
+@both_formats
+@pytest.mark.parametrize("name", ["oddities", "swin", "dinov2", "mobile"])
+def test_a_converted_or_pruned_model_gives_them_too(name, ending):
+    model = framework.load_network(test_graphs.stored(name))
+    if name == "mobile":
+        groups = Groups(model, (16, 16, 3))
+        model = with_channels(groups, {key: np.arange(len(mask)) % 3 > 0 for key, mask in groups.whole().items()})
+    assert_computes(exported(stored(model), ending)[0], model)
+
+
+def operations(data, ending):
+    if ending == ".onnx":
+        return {node.op_type for node in onnx_runtime("onnx").load_from_string(data).graph.node}
+    schema = lite_rt("schema_py_generated")
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+    return {names[code.builtinCode] for code in schema.ModelT.InitFromPackedBuf(data).operatorCodes}
+
+
+@both_formats
+def test_nothing_of_training_is_in_it(ending):
+    layers = keras.layers
+    noisy = [layers.RandomFlip(), layers.GaussianNoise(1), layers.Flatten(), layers.Dropout(0.5), layers.Dense(3)]
+    network, _ = exported(stored(keras.Sequential([keras.Input((4, 4, 3)), *noisy])), ending)
+    flattening = {"Reshape", "RESHAPE", "SHAPE", "STRIDED_SLICE", "PACK"}
+    assert operations(network.data, ending) - flattening <= {"MatMul", "Gemm", "Add", "FULLY_CONNECTED"}
+
+
+@both_formats
+def test_an_operation_that_the_format_lacks_is_named(ending):
+    pixels = keras.Input((4, 4, 3))
+    outputs = keras.layers.Flatten()(keras.ops.erfinv(pixels / 300))
+    with refused("has no operation", "Erfinv"):
+        exported(stored(keras.Model(pixels, outputs)), ending)
+
+
+@both_formats
+def test_other_logits_than_those_of_keras_are_refused(ending, monkeypatch):
+    runtime = FORMATS[ending].runtime
+    monkeypatch.setattr(runtime, "__call__", lambda self, x, call=runtime.__call__: call(self, x) + (len(x) > 1))
+    with refused("differ from Keras'"):
+        exported(stored(nearest_colour()), ending)
+
+
+@pytest.mark.parametrize(
+    ("ending", "module"), [(".onnx", "tf2onnx.convert"), (".tflite", "ai_edge_litert.interpreter")]
+)
+def test_a_missing_extra_is_named(ending, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with refused(module.partition(".")[0], "pip install '.[export]'"):
+        exported(stored(nearest_colour()), ending)
+
+
+def test_onnx_runtime_reports_to_nobody(monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    onnx_runtime()
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def with_an_outlier(padding):
+    """One channel of the first layer is so large that in int8 the colours beside it round to nothing."""
+    right, layers = nearest_colour().get_weights(), keras.layers
+    body = [
+        layers.Conv2D(4, 1),
+        layers.ReLU(),
+        layers.Conv2D(padding, 1),
+        layers.ReLU(),
+        layers.GlobalAveragePooling2D(),
+    ]
+    model = keras.Sequential([keras.Input((8, 8, 3)), *body, layers.Dense(12)])
+    first, second = np.c_[np.eye(3), np.full(3, 1000)], np.eye(4, padding) * [[1], [1], [1], [0]]
+    head = np.eye(padding, 3) @ right[2]
+    model.set_weights([first[None, None], np.zeros(4), second[None, None], np.zeros(padding), head, right[3]])
+    return model
+
+
+@both_formats
+def test_the_most_sensitive_layer_stays_in_float_and_no_test_image_is_read(ending, notes):
+    network, facts = exported(stored(with_an_outlier(64)), ending)
+    examples = Examples(framework.resolve_config(tiny(dataset=arrays())), facts)
+    test = np.load("data.npz")
+    examples.dataset.test.read = None
+    data, share = quantised(network, examples, max_drop=1)
+    assert float(re.search(r"In int8 it scores ([\d.]+)", notes())[1]) < 50
+    assert 0 < share < 0.3 and operations(data, ending) & {"DequantizeLinear", "DEQUANTIZE"}
+    logits = network.run(data)(test["x_test"].astype(np.float32))
+    assert logits.dtype == np.float32 and (logits.argmax(1) == test["y_test"]).all()
+    calibration, judging = ({each.tobytes() for each in own} for own in (examples.calibration, examples.judging.images))
+    assert len(calibration) == len(judging) == 96 and not calibration & judging
+
+
+@both_formats
+def test_what_loses_too_much_is_refused_with_what_to_try(ending):
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(12)])
+    kernel, bias = nearest_colour().get_weights()[2:]
+    model.set_weights([kernel + 100, bias])  # The same for all classes, but it takes up all the bits.
+    network, facts = exported(stored(model), ending)
+    examples = Examples(framework.resolve_config(tiny(dataset=arrays(), holdout=48)), facts)
+    with refused("on 48 validation images", "--max_drop is 1", "without --int8"):
+        quantised(network, examples, max_drop=1)
+    assert quantised(network, examples, max_drop=100)[1] == 0
+
+
+@pytest.fixture
+def run():
+    schedule = {"name": "constant", "learning_rate": 0}
+    config = tiny(dataset=folders(size=16), model="pretrained", schedule=schedule, epochs=1)
+    return framework.train(config | {"init_from": stored(nearest_colour(size=16, features=256), names=NAMES)}, "run")
+
+
+@pytest.mark.slow
+@both_formats
+def test_the_manuals_path_from_a_run_to_a_classified_photo(run, ending):
+    file = f"student{ending}"
+    command("--workdir=run", f"--output={file}", "--int8", module="tools.export")
+    # Its borders, which the crop leaves out, have another class's colour.
+    photo = np.full((90, 300, 3), COLOURS[0], np.uint8)
+    photo[5:-5, 110:190] = COLOURS[7]
+    Image.fromarray(photo).save("photo.jpg")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
+    script = "import sys; sys.modules.update(framework=None, tensorflow=None)\n" + next(b for b in blocks if file in b)
+    variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True) == f"{NAMES[7]}\n"
+
+    ((_, chances),) = framework.Predictor(file).probabilities([Path("photo.jpg")])
+    ((_, in_keras),) = framework.Predictor("run").probabilities([Path("photo.jpg")])
+    np.testing.assert_allclose(chances, in_keras, atol=0.1)
+    scored = {"dataset": {"name": "image_folder", "data_dir": "images"}, "model": "pretrained", "init_from": file}
+    assert framework.evaluate(scored)["accuracy"] == run["final"]["accuracy"] == 1
+
+    stored(nearest_colour(range(1, 13), size=8), "wrong.keras", sorted(NAMES))
+    rows = command("run", "wrong.keras", file, "--format=csv", module="tools.report").stdout
+    whole, wrong, small = csv.DictReader(io.StringIO(rows))
+    assert [each["Accuracy"] for each in (whole, small)] == ["100.00"] * 2 and float(wrong["Accuracy"]) < 30
+    assert int(small["MACs"]) == run["macs"] and int(small["Parameters"]) == run["parameters"]
+    assert float(small["Size, MB"]) == pytest.approx(Path(file).stat().st_size / 1e6, rel=0.01)
+    assert (whole["Precision"], small["Precision"][:4]) == ("float32", "int8")
+    page = Path("student.html").read_text()
+    assert open_export(Path(file)).name in page and framework.describe_processor()["name"] in page
+    assert "1 thread" in page and page.count("<circle") == 3
+
+
+@pytest.mark.slow
+def test_a_failed_export_says_why_in_one_line_and_leaves_the_earlier_one(run):
+    command("--workdir=run", "--output=out/a.onnx", module="tools.export")
+    before, again = snapshot("out"), ("--output=out/a.onnx", "--overwrite")
+    put_file("hidden/tf2onnx/__init__.py", "raise ImportError('gone')")
+    full = {"status": 1, "prefix": ["prlimit", "--fsize=3000"], "PYTHONDONTWRITEBYTECODE": "1"}
+    for flags, options, cause in [
+        (["--int8", *again], full, "cannot write"),
+        (again, {"status": 2, "PYTHONPATH": f"hidden:{ROOT}"}, "'.[export]'"),
+        (["--output=out/a.h5"], {"status": 2}, ".tflite"),
+        (["--output=out/b", "--int8"], {"status": 2}, ".tflite"),
+    ]:
+        said = command("--workdir=run", *flags, module="tools.export", **options).stderr
+        assert cause in said.splitlines()[-1] and "Traceback" not in said and snapshot("out") == before

@@ -1,0 +1,122 @@
+"""What the formats have in common."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from framework import InputError, StillhouseError
+from plugins.readers._runtimes import INPUT, OUTPUT, Runtime
+
+# Protocol buffers and flat buffers end at 2 GiB.
+MAX_VALUES = 500_000_000
+
+
+class Operation(NamedTuple):
+    name: str
+    # The size of its kernel, if it has one.
+    weights: int
+
+
+class Format(ABC):
+    """A network in float, as `data`."""
+
+    title: str
+    runtime: type[Runtime]
+    data: bytes
+
+    def __init__(self, model: keras.Model, shape: Sequence[int]) -> None:
+        if model.count_params() > MAX_VALUES:
+            raise InputError(
+                f"the network has over {MAX_VALUES:,} values, the limit of {self.title}. Use a SavedModel."
+            )
+        arrays = [
+            [each.numpy() for each in kind] for kind in (model.trainable_variables, model.non_trainable_variables)
+        ]
+
+        def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+            """With constants for weights, so that nothing of dropout or of the statistics' updates is left."""
+            constants = tf.nest.map_structure(tf.constant, arrays)
+            (logits,) = tf.nest.flatten(model.stateless_call(*constants, pixels, training=False)[0])
+            return {OUTPUT: tf.cast(logits, tf.float32)}
+
+        self._signature = [tf.TensorSpec([None, *shape], tf.float32, INPUT)]
+        self._forward = tf.function(forward, input_signature=self._signature, autograph=False)
+        with self.converting():
+            with _in_plain_operations():
+                self._forward.get_concrete_function()
+            self.data = self._converted()
+
+    @abstractmethod
+    def _converted(self) -> bytes: ...
+
+    @abstractmethod
+    def calibrate(self, images: np.ndarray) -> list[Operation]:
+        """Returns the operations in order."""
+
+    @abstractmethod
+    def in_int8(self, but: Collection[str]) -> bytes:
+        """After `calibrate`. The operations with these names stay in float."""
+
+    @abstractmethod
+    def with_facts(self, data: bytes, facts: dict[str, Any]) -> bytes: ...
+
+    def run(self, data: bytes, threads: int = 0) -> Runtime:
+        with self.converting():
+            return self.runtime(data, threads)
+
+    def lacking(self, operations: Collection[str]) -> InputError:
+        return InputError(
+            f"{self.title} has no operation for TensorFlow's {', '.join(sorted(operations))}, which the network uses. "
+            "Replace that layer, or export to another format."
+        )
+
+    @contextlib.contextmanager
+    def converting(self) -> Iterator[None]:
+        """The converters print much, also from C++, and fail in many ways."""
+        try:
+            with silenced():
+                yield
+        except StillhouseError:
+            raise
+        except OSError as error:
+            raise StillhouseError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR."
+            ) from None
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"the network cannot be made {self.title} ({cause}). Export to another format.") from None
+
+
+@contextlib.contextmanager
+def _in_plain_operations() -> Iterator[None]:
+    """Keras calls a grouped convolution as a function of its own, and an exact GELU has an erfc, which ONNX lacks."""
+
+    def gelu(features: tf.Tensor, approximate: bool = False, stock: Any = tf.nn.gelu) -> tf.Tensor:
+        return stock(features, True) if approximate else 0.5 * features * (1 + tf.math.erf(features / 2**0.5))
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+        undo.enter_context(mock.patch.object(tf.nn, "gelu", gelu))
+        yield
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    with contextlib.ExitStack() as restore, open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            restore.callback(os.close, real := os.dup(number))
+            restore.callback(os.dup2, real, number)
+            restore.callback(stream.flush)
+            os.dup2(nowhere.fileno(), number)
+        yield

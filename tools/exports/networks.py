@@ -1,0 +1,74 @@
+"""From a Keras model to a file that has been checked in its runtime."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import framework
+from framework import HEADLESS, InputError, log
+
+from .examples import pictures
+from .formats import Format
+from .lite_rt import LiteRtFormat
+from .onnx import OnnxFormat
+
+FORMATS: dict[str, type[Format]] = {".onnx": OnnxFormat, ".tflite": LiteRtFormat}
+# The largest difference that passes, as a share of the largest logit.
+TOLERANCE = 2e-4
+
+
+def input_shape(model: keras.Model) -> tuple[int | None, ...]:
+    declared = model.inputs[0].shape if hasattr(model, "inputs") else model.get_build_config()["input_shape"]
+    return tuple(declared[1:])
+
+
+def facts_of(model: keras.Model, class_names: Sequence[str]) -> dict[str, Any]:
+    """What a user of the file must know, and what the report shows of it."""
+    *declared, channels = input_shape(model)
+    reading = framework.Reading()._asdict() | {key: value for key, value in model.reading.items() if value is not None}
+    size = declared if all(declared) else np.resize(reading.get("image_size", 0), 2).tolist()
+    if not all(size) or len(size) != 2 or not channels:
+        raise InputError(f"{model.origin.path} does not say what size of image it takes. Give a run that trained it.")
+    network, shape = framework.Network(model), (*size, channels)
+    try:
+        macs = network.count_macs(shape)
+    except InputError:
+        macs = None
+    return reading | {
+        "image_size": size,
+        "channels": channels,
+        "class_names": list(class_names),
+        "outputs": _logits(model, pictures(shape, 1)).shape[-1],
+        "headless": model.name.endswith(HEADLESS),
+        "parameters": network.parameters,
+        "macs": macs,
+        "precision": "float32",
+    }
+
+
+def in_float(model: keras.Model, facts: dict[str, Any], ending: str) -> Format:
+    """It is compared in batches of two sizes, since the file must take any."""
+    shape = (*facts["image_size"], facts["channels"])
+    network, images = FORMATS[ending](model, shape), pictures(shape, 4)
+    with network.converting():
+        run = network.run(network.data)
+        found = np.concatenate([run(each) for each in np.split(images, [1])])
+    expected = _logits(model, images)
+    difference, largest = np.abs(found - expected).max(), np.abs(expected).max()
+    if not difference <= TOLERANCE * largest:
+        raise InputError(
+            f"in {run.name} the logits differ from Keras' by {difference:.2g}, where the largest is {largest:.2g}, so "
+            "the export is refused. Export to another format."
+        )
+    log.info("In %s the logits are within %.1e of Keras', of which the largest is %.3g.", run.name, difference, largest)
+    return network
+
+
+def _logits(model: keras.Model, images: np.ndarray) -> np.ndarray:
+    """In float32, as evaluation computes them. A GPU may round its products to 10 bits."""
+    network = framework.Network(model)
+    with tf.device("CPU"):
+        return network(list(map(tf.constant, network.arrays().values())), tf.constant(images)).logits.numpy()
