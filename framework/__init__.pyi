@@ -114,6 +114,7 @@ from .run.finding import cached_run as cached_run
 from .run.prediction import Predictor as Predictor
 from .run.pruning import prune as prune
 from .run.scoring import evaluate as evaluate
+from .run.scoring import experiment_of as experiment_of
 from .run.teaching import make_bank as make_bank
 from .run.teaching import pick_teachers as pick_teachers
 from .run.training import check as check
@@ -122,6 +123,7 @@ from .storage.fitting import TeacherNetwork as TeacherNetwork
 from .storage.identity.networks import network_digest as network_digest
 from .storage.model_files import add_notes as add_notes
 from .storage.model_files import check_fits as check_fits
+from .storage.model_files import count_outputs as count_outputs
 from .storage.model_files import load_network as load_network
 from .storage.rebuilding import HEADLESS as HEADLESS
 from .storage.rebuilding import cut_mark as cut_mark

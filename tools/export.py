@@ -30,7 +30,7 @@ flags.DEFINE_enum(
 flags.DEFINE_string("classifier", "", "One of the loss's, such as peer. Default: the student.", flag_values=FLAGS)
 flags.DEFINE_bool("int8", False, "Quantise the weights and the activations.", flag_values=FLAGS)
 flags.DEFINE_float("max_drop", 1.0, "The points of accuracy that --int8 may lose.", 0, 100, flag_values=FLAGS)
-flags.DEFINE_string("config", None, "The experiment whose data --int8 reads. Default: the run's.", flag_values=FLAGS)
+flags.DEFINE_string("config", None, "The experiment whose data --int8 reads, if there is no run.", flag_values=FLAGS)
 flags.DEFINE_bool("overwrite", False, "Replace an earlier export.", flag_values=FLAGS)
 
 # A SavedModel folder of such a name would pass for a file of that format.
@@ -60,18 +60,27 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"--{flag} applies to --int8. Give both or neither.")
     if FLAGS.int8 and not (run or FLAGS.config):
         raise InputError(f"--int8 needs images, and {source} is no run. Give an experiment with its data as --config.")
+    if run and FLAGS.config:
+        raise InputError(
+            "a run has its own data and rows. Leave out --config, or override it with --config.dataset.KEY."
+        )
     framework.load_tensorflow()
+    from plugins.readers._runtimes import RUNTIMES, open_export
+
     from .exports.saved_model import is_only_a_saved_model, write_saved_model
 
     if output.suffix == ".keras":
         claim_model(output, FLAGS.overwrite)
+    elif ending in FOR_RUNTIMES:
+        RUNTIMES[ending].library()  # Without it, an earlier export could not be told.
+        claim(output, FLAGS.overwrite, lambda path: bool(open_export(path)))
     else:
-        claim(output, FLAGS.overwrite, _is_our_file if ending in FOR_RUNTIMES else is_only_a_saved_model)
+        claim(output, FLAGS.overwrite, is_only_a_saved_model)
     config = _config(FLAGS.config or (str(run.config_file) if run else None), overrides)
     model = framework.load_network(source, FLAGS.weights, FLAGS.classifier)
     class_names = run.class_names() if run else list(model.class_names)
     if ending in FOR_RUNTIMES:
-        data = _for_a_runtime(model, class_names, ending, config, None if FLAGS.config else run)
+        data = _for_a_runtime(model, class_names, ending, config, run)
         with atomic(output) as partial:
             partial.write_bytes(data)
     else:
@@ -98,15 +107,6 @@ def _config(file: str | None, overrides: dict[str, str]) -> dict[str, Any]:
     return framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
 
 
-def _is_our_file(path: Path) -> bool:
-    from plugins.readers._runtimes import open_export
-
-    from .exports.formats import silenced
-
-    with silenced():
-        return bool(open_export(path))
-
-
 def _for_a_runtime(model: Any, names: list[str], ending: str, config: dict[str, Any], run: RunFolder | None) -> bytes:
     from .exports.examples import Examples
     from .exports.int8 import quantised
@@ -115,10 +115,13 @@ def _for_a_runtime(model: Any, names: list[str], ending: str, config: dict[str, 
     facts = facts_of(model, names)
     if FLAGS.int8 and facts["headless"]:
         raise InputError("--int8 is checked by accuracy, and the network has no classifier. Fine-tune it first.")
-    examples = Examples(config, facts, run) if FLAGS.int8 else None
-    network = in_float(model, facts, ending)
-    if not examples:
+    if not FLAGS.int8:
+        network = in_float(model, facts, ending)
         return network.with_facts(network.data, facts)
+    examples = Examples(
+        framework.experiment_of(config, run.path) if run else framework.Experiment(config), model, facts
+    )
+    network = in_float(model, facts, ending)
     data, in_float_share = quantised(network, examples, FLAGS.max_drop)
     return network.with_facts(data, facts | {"precision": "int8", "float_share": in_float_share})
 

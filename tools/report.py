@@ -55,9 +55,8 @@ def _of_deployment(sources: list[str], overrides: dict[str, str]) -> str:
     from .reports.deployment import deployment_table, measure, render_deployment
 
     networks = measure(sources, FLAGS.config, overrides, FLAGS.threads)
-    table = deployment_table(networks, FLAGS.threads)
-    print(RENDERERS[FLAGS.format](table), end="")
-    return page_of("Deployment", render_deployment(networks, table))
+    print(RENDERERS[FLAGS.format](deployment_table(networks, FLAGS.threads, FLAGS.format != "csv")), end="")
+    return page_of("Deployment", render_deployment(networks, deployment_table(networks, FLAGS.threads)))
 
 
 def _write(page: Path, text: str) -> None:

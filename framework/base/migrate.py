@@ -28,7 +28,6 @@ EARLIER_DEFAULTS: dict[str, Record] = {
     "npz": {"joined_labels": True},
     "imagenet": {"antialias": False},
     "online": {"image_size": "train"},
-    **{name: {"multiple": 1} for name in ("ekg", "l1")},
     "step": {"round_to_zero": True},
     **{name: {"group_size": 0} for name in ("rkd", "pkt", "similarity", "dist")},
 }
@@ -109,6 +108,8 @@ def _upgrade(values: Record, prefix: str) -> set[str]:
     if name == "sam" and values.pop(f"{prefix}adaptive", False):
         values |= {f"{prefix}name": "asam", f"{prefix}eta": 0.0, f"{prefix}scale_biases": True}
     earlier = EARLIER_DEFAULTS.get(str(name), {})
+    if name in ("ekg", "l1") and f"{prefix}keep" in values:  # The pruners, and no user's loss of such a name.
+        earlier = {"multiple": 1}
     if name is None and f"{prefix}ema_decay" in values:  # The engine's own keys.
         earlier = {"estimate_statistics": "off"} | ({"ema_warmup": False} if values[f"{prefix}ema_decay"] else {})
     return {prefix + key for key, value in earlier.items() if values.setdefault(prefix + key, value) == value}

@@ -64,7 +64,7 @@ class Experiment:
 
     _PUBLIC = (
         *("dataset", "rows", "plan", "micro_batch_size", "xla", "initial", "student", "teacher", "optimizer"),
-        *("schedule", "weight_names", "replace", "validate", "evaluate", "stored_dataset"),
+        *("schedule", "weight_names", "replace", "validate", "evaluate", "stored_dataset", "validation_split"),
     )
 
     def __init__(

@@ -72,8 +72,13 @@ def _untrained(asked: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
     return asked, (asked.student.arrays(),)
 
 
-def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[Any, ...]]:
-    """The experiment, and the arguments of its `evaluate`."""
+def experiment_of(config: Mapping[str, Any], workdir: str | Path) -> Experiment:
+    """The experiment of the run in `workdir`, with the rows and splits that it began with, as it is evaluated."""
+    return _as_begun(Experiment(config), _run_in(RunFolder(Path(workdir))))[0]
+
+
+def _as_begun(asked: Experiment, stored: StoredRun) -> tuple[Experiment, bool]:
+    """And whether the dataset's options are others than the run's."""
     folder, identity = stored
     kept, differences = identity.compare_settings(
         search_config(asked.config) if folder.is_search else asked.counted_config
@@ -83,9 +88,15 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
         refuse_differences(folder, identity.other_fingerprints({"init_from": asked.start.fingerprint()}))
     asked = _reading_as(asked, folder.reading())
     like = asked.continuing(stored, kept)
-    if has_other_rows := identity.other_fingerprints({"training_data": like.stored_dataset.train.fingerprint}):
+    if identity.other_fingerprints({"training_data": like.stored_dataset.train.fingerprint}):
         # The run has held out none of these rows.
         like = asked.replace(train_examples=0, holdout=asked.settings.holdout * lacks_test_split(asked.stored_dataset))
+    return like, bool(differences)
+
+
+def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[Any, ...]]:
+    """The experiment, and the arguments of its `evaluate`."""
+    (folder, identity), (like, differences) = stored, _as_begun(asked, stored)
     if is_other := bool(differences or identity.other_fingerprints(like.data_fingerprints)):
         log.info("This is not the dataset that %s was trained and tested with.", folder.path)
     if identity.other_fingerprints({"test_data": like.dataset.test.fingerprint}):
@@ -104,7 +115,7 @@ def _trained(asked: Experiment, stored: StoredRun) -> tuple[Experiment, tuple[An
         return start.model
 
     experiment = _Trained(like, fitted("last"))
-    if has_other_rows and (teacher := experiment.evaluation.teacher) and teacher.is_fitted:
+    if not like.begun and (teacher := experiment.evaluation.teacher) and teacher.is_fitted:
         log.info("The run's teacher was fitted to other data, so the evaluators that compare with it are left out.")
         own = {
             key: each

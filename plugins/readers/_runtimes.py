@@ -1,11 +1,14 @@
 """Running an exported file, and the facts that travel in it."""
 
+import contextlib
 import io
 import json
 import os
+import sys
 import threading
 import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +27,10 @@ class Runtime(ABC):
     """`threads` of 0 are all the CPUs that the process may use."""
 
     name: str
+
+    @staticmethod
+    @abstractmethod
+    def library() -> ModuleType: ...
 
     @abstractmethod
     def __init__(self, data: bytes, threads: int = 0) -> None: ...
@@ -47,6 +54,8 @@ def lite_rt(module: str = "interpreter") -> ModuleType:
 
 
 class Onnx(Runtime):
+    library = staticmethod(onnx_runtime)
+
     def __init__(self, data: bytes, threads: int = 0) -> None:
         library = onnx_runtime()
         options, self.name = library.SessionOptions(), f"ONNX Runtime {library.__version__}"
@@ -62,8 +71,11 @@ class Onnx(Runtime):
 
 
 class LiteRt(Runtime):
+    library = staticmethod(lite_rt)
+
     def __init__(self, data: bytes, threads: int = 0) -> None:
         interpreter = lite_rt().Interpreter(model_content=data, num_threads=threads or len(os.sched_getaffinity(0)))
+        interpreter.allocate_tensors()  # It announces its kernels now, and not in the first call.
         self._data, self._runner, self._one_at_a_time = data, interpreter.get_signature_runner(), threading.Lock()
         self.name = f"LiteRT {optional('ai_edge_litert', 'export', 'a LiteRT file').__version__}"
 
@@ -81,7 +93,8 @@ RUNTIMES: dict[str, type[Runtime]] = {".onnx": Onnx, ".tflite": LiteRt}
 
 def open_export(path: Path, threads: int = 0) -> Runtime:
     try:
-        runtime = RUNTIMES[path.suffix.lower()](path.read_bytes(), threads)
+        with silenced():
+            runtime = RUNTIMES[path.suffix.lower()](path.read_bytes(), threads)
         _ = runtime.facts["class_names"]
     except StillhouseError:
         raise
@@ -93,3 +106,16 @@ def open_export(path: Path, threads: int = 0) -> Runtime:
 
 def reading_of(facts: dict[str, Any]) -> dict[str, Any]:
     return {key: facts[key] for key in ("image_size", "crop", "antialias", "bit_depth")}
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Also for what C++ prints."""
+    with contextlib.ExitStack() as restore, Path(os.devnull).open("w") as nowhere:
+        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            restore.callback(os.close, real := os.dup(number))
+            restore.callback(os.dup2, real, number)
+            restore.callback(stream.flush)
+            os.dup2(nowhere.fileno(), number)
+        yield

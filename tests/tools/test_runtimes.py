@@ -18,12 +18,13 @@ from framework import ArraySplit, Dataset
 from framework.nets.groups import Groups
 from framework.storage.rebuilding import with_channels
 from plugins.readers._runtimes import lite_rt, onnx_runtime, open_export
-from tests.known_teachers import COLOURS, NAMES, arrays, folders, nearest_colour, stored
+from tests.known_teachers import COLOURS, NAMES, arrays, draw, folders, nearest_colour, stored
 from tests.plugins import test_graphs
 from tests.support import ROOT, command, documented, put_file, refused, snapshot, tiny
 from tools.exports.examples import Examples
 from tools.exports.int8 import quantised
 from tools.exports.networks import FORMATS, facts_of, in_float
+from tools.reports.deployment import measure
 
 both_formats = pytest.mark.parametrize("ending", FORMATS)
 MODELS = {
@@ -127,6 +128,45 @@ def test_onnx_runtime_reports_to_nobody(monkeypatch):
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
+def examples_for(facts, **changes):
+    experiment = framework.Experiment(tiny(dataset=arrays(), **changes))
+    return Examples(experiment, framework.load_network("teacher.keras"), facts)
+
+
+@both_formats
+def test_a_single_logit_becomes_two_and_mixed_precision_float32(ending):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(1, kernel_initializer="ones", dtype="mixed_bfloat16")]
+    network, facts = exported(stored(keras.Sequential([keras.Input((1, 1, 3)), *layers]), names=["no", "yes"]), ending)
+    assert network.run(network.data)(np.float32([[[[255, 1, 0.5]]]])).tolist() == [[0, 256.5]] and facts["outputs"] == 2
+
+
+def test_frozen_weights_count_and_a_network_that_gives_no_logits_is_refused():
+    model = nearest_colour()
+    model.trainable = False
+    assert exported(stored(model), ".onnx")[1]["parameters"] == 3 * 3 + 3 + 3 * 12 + 12
+    with refused("12 outputs and 2 class names"):
+        exported(stored(model, "named.keras", ["a", "b"]), ".onnx")
+    network, facts = exported(stored(nearest_colour(scale=1 / 255)), ".onnx")
+    with refused("near chance", "0 to 255"):
+        quantised(network, examples_for(facts), max_drop=1)
+
+
+@pytest.mark.slow
+def test_the_table_matches_classes_and_refuses_a_network_that_has_seen_the_test_images():
+    np.savez("data.npz", **dict(zip(("x_train", "y_train"), draw(192), strict=True)))
+    for name, holdout in (("first", 64), ("second", 16)):
+        framework.train(tiny(dataset={"name": "npz", "path": "data.npz"}, holdout=holdout, epochs=1), name)
+    network, facts = exported("second", ".onnx")
+    Path("second.onnx").write_bytes(network.with_facts(network.data, facts))
+    for sources in (["first", "second.onnx"], ["first", "second/model.keras", "second.onnx"]):
+        with refused(sources[1], "trained on the test images"):
+            measure(sources, None, {}, 1)
+    stored(nearest_colour(range(11, -1, -1), size=16), "other.keras", list(map(str, range(11, -1, -1))))
+    run, file, other = measure(["second", "second.onnx", "other.keras"], None, {}, 1)
+    assert run.accuracy == file.accuracy == framework.RunFolder(Path("second")).summary()["final"]["accuracy"]
+    assert other.accuracy == 1
+
+
 def with_an_outlier(padding):
     """One channel of the first layer is so large that in int8 the colours beside it round to nothing."""
     right, layers = nearest_colour().get_weights(), keras.layers
@@ -147,7 +187,7 @@ def with_an_outlier(padding):
 @both_formats
 def test_the_most_sensitive_layer_stays_in_float_and_no_test_image_is_read(ending, notes):
     network, facts = exported(stored(with_an_outlier(64)), ending)
-    examples = Examples(framework.resolve_config(tiny(dataset=arrays())), facts)
+    examples = examples_for(facts)
     test = np.load("data.npz")
     examples.dataset.test.read = None
     data, share = quantised(network, examples, max_drop=1)
@@ -165,7 +205,7 @@ def test_what_loses_too_much_is_refused_with_what_to_try(ending):
     kernel, bias = nearest_colour().get_weights()[2:]
     model.set_weights([kernel + 100, bias])  # The same for all classes, but it takes up all the bits.
     network, facts = exported(stored(model), ending)
-    examples = Examples(framework.resolve_config(tiny(dataset=arrays(), holdout=48)), facts)
+    examples = examples_for(facts, holdout=48)
     with refused("on 48 validation images", "--max_drop is 1", "without --int8"):
         quantised(network, examples, max_drop=1)
     assert quantised(network, examples, max_drop=100)[1] == 0
@@ -205,6 +245,7 @@ def test_the_manuals_path_from_a_run_to_a_classified_photo(run, ending):
     assert int(small["MACs"]) == run["macs"] and int(small["Parameters"]) == run["parameters"]
     assert float(small["Size, MB"]) == pytest.approx(Path(file).stat().st_size / 1e6, rel=0.01)
     assert (whole["Precision"], small["Precision"][:4]) == ("float32", "int8")
+    assert small["Threads"] == "1" and float(small["Latency, ms"]) > 0
     page = Path("student.html").read_text()
     assert open_export(Path(file)).name in page and framework.describe_processor()["name"] in page
     assert "1 thread" in page and page.count("<circle") == 3
@@ -214,7 +255,7 @@ def test_the_manuals_path_from_a_run_to_a_classified_photo(run, ending):
 def test_a_failed_export_says_why_in_one_line_and_leaves_the_earlier_one(run):
     command("--workdir=run", "--output=out/a.onnx", module="tools.export")
     before, again = snapshot("out"), ("--output=out/a.onnx", "--overwrite")
-    put_file("hidden/tf2onnx/__init__.py", "raise ImportError('gone')")
+    put_file("hidden/onnxruntime/__init__.py", "raise ImportError('gone')")
     full = {"status": 1, "prefix": ["prlimit", "--fsize=3000"], "PYTHONDONTWRITEBYTECODE": "1"}
     for flags, options, cause in [
         (["--int8", *again], full, "cannot write"),

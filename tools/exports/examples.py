@@ -1,14 +1,16 @@
 """The images on which an export is calibrated, checked and scored."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-import framework
-from framework import UNLABELLED, InputError, RunFolder, Split
+from framework import UNLABELLED, Experiment, InputError, Split, TeacherNetwork, as_evaluated, process_images, progress
 
 CALIBRATION_ROWS, JUDGING_ROWS = 256, 2000
 # The judging images are held in memory, as 1 GiB at most.
@@ -24,20 +26,21 @@ class Judging(NamedTuple):
 
 
 class Examples:
-    """The dataset of `config`, read as a network with these `facts` reads images. A `run` keeps its own rows."""
+    """The data of `experiment`, as a `model` with these `facts` reads it."""
 
-    def __init__(self, config: Mapping[str, Any], facts: Mapping[str, Any], run: RunFolder | None = None) -> None:
-        section, self._run = config["dataset"], run
-        reading = {key: facts[key] for key in ("image_size", "crop", "antialias") if "crop" in section and not run}
-        self._experiment = framework.Experiment(dict(config) | {"dataset": dict(section) | reading})
-        self.dataset, shape = self._experiment.dataset, (*facts["image_size"], facts["channels"])
-        if self.dataset.image_shape != shape:
-            raise InputError(
-                f"the network takes images of shape {shape}, but the dataset's are {self.dataset.image_shape}. Give "
-                "the --config of its own data."
-            )
-        names, classes = tuple(facts["class_names"]), self.dataset.class_names
-        self.has_its_classes = names == tuple(classes) or (not names and max(facts["outputs"], 2) == len(classes))
+    def __init__(self, experiment: Experiment, model: keras.Model, facts: Mapping[str, Any]) -> None:
+        self._experiment, self.dataset = experiment, experiment.dataset
+        self._shape = (*facts["image_size"], facts["channels"])
+        reading = self.dataset.reading._replace(crop=facts["crop"], antialias=facts["antialias"])
+        whole_size = self.dataset.whole_size if self._shape == self.dataset.image_shape else None
+        as_read = replace(self.dataset, image_shape=self._shape, reading=reading, whole_size=whole_size)
+        self._decoded = tf.function(partial(as_evaluated, as_read), [tf.TensorSpec([None], tf.string)], autograph=False)
+        # None unless its classes can be matched with the dataset's, as a teacher's are.
+        self.matched: TeacherNetwork | None = None
+        with contextlib.suppress(InputError):
+            self.matched = None if (own := TeacherNetwork(model, self.dataset)).classes.objection else own
+        if self.dataset.image_shape[2] not in (1, self._shape[2]) and not self.dataset.train.encoded:
+            raise InputError(f"{model.origin.path} takes {self._shape[2]} channel(s). Give data with as many.")
 
     @cached_property
     def calibration(self) -> np.ndarray:
@@ -48,28 +51,27 @@ class Examples:
         """Never of the test split, since they choose the layers that stay in float."""
         split, rows, title = self.dataset.train, self._training_rows[1], "training images that did not calibrate it"
         if validation := self._experiment.validation_split:
-            split, rows = (split, self._rows[1]) if len(self._rows[1]) else (validation, np.arange(len(validation)))
-            rows, title = _shuffled(rows), "validation images"
-        rows = np.sort(rows[: min(JUDGING_ROWS, max(MAX_VALUES // np.prod(self.dataset.image_shape), 1))])
-        labels = split.labels[rows] if self.has_its_classes else np.full(len(rows), UNLABELLED)
+            split, rows, title = validation, _shuffled(np.arange(len(validation))), "validation images"
+        rows = np.sort(rows[: min(JUDGING_ROWS, max(MAX_VALUES // np.prod(self._shape), 1))])
+        labels = split.labels[rows] if self.matched else np.full(len(rows), UNLABELLED)
         return Judging(f"{len(rows):,} {title}", np.concatenate(list(self._batches(split, rows))), labels)
+
+    def top_classes(self, logits: np.ndarray) -> np.ndarray:
+        places = self.matched and self.matched.classes.places
+        return (logits[:, places] if places else logits).argmax(1)
 
     def test_accuracy(self, classify: Classify) -> float:
         test, guesses = self.dataset.test, []
-        with framework.progress("scoring", len(test), "images") as advance:
+        with progress("scoring", len(test), "images") as advance:
             for images in self._batches(test, np.arange(len(test))):
-                guesses.append(top_classes(classify(images)))
+                guesses.append(self.top_classes(classify(images)))
                 advance(len(images))
         return float(np.mean(np.concatenate(guesses) == test.labels))
 
     @cached_property
-    def _rows(self) -> Sequence[np.ndarray]:
-        return (self._run and self._run.rows(len(self.dataset.train))) or self._experiment.rows
-
-    @cached_property
     def _training_rows(self) -> list[np.ndarray]:
         """Those that calibrate, and the others."""
-        rows = _shuffled(self._rows[0])
+        rows = _shuffled(self._experiment.rows.train)
         if len(rows) < 2:
             raise InputError("int8 needs images to calibrate on and to check on, and there is only one. Give more.")
         count = min(CALIBRATION_ROWS, len(rows) if self._experiment.validation_split else len(rows) // 2)
@@ -77,16 +79,17 @@ class Examples:
 
     def _batches(self, split: Split, rows: np.ndarray) -> Iterator[np.ndarray]:
         for batch in np.split(rows, range(IMAGES_AT_ONCE, len(rows), IMAGES_AT_ONCE)):
-            yield self._experiment.inference.images(split, batch).numpy()
+            yield np.asarray(process_images(split, batch, self._decoded if split.encoded else self._resized))
+
+    def _resized(self, pixels: np.ndarray) -> np.ndarray:
+        resized = (
+            pixels if pixels.shape[1:3] == self._shape[:2] else tf.image.resize(pixels, self._shape[:2], antialias=True)
+        )
+        return np.ascontiguousarray(np.broadcast_to(resized, (len(pixels), *self._shape)), np.float32)
 
 
 def in_batches(classify: Classify, images: np.ndarray) -> np.ndarray:
     return np.concatenate([classify(images[at : at + IMAGES_AT_ONCE]) for at in range(0, len(images), IMAGES_AT_ONCE)])
-
-
-def top_classes(logits: np.ndarray) -> np.ndarray:
-    """A single logit is the second class's lead."""
-    return logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).astype(np.int64)
 
 
 def pictures(shape: Sequence[int], count: int) -> np.ndarray:

@@ -1,8 +1,6 @@
 """What the formats have in common."""
 
 import contextlib
-import os
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -13,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import InputError, StillhouseError
-from plugins.readers._runtimes import INPUT, OUTPUT, Runtime
+from framework import InputError, StillhouseError, layers_by_path
+from plugins.readers._runtimes import INPUT, OUTPUT, Runtime, silenced
 
 # Protocol buffers and flat buffers end at 2 GiB.
 MAX_VALUES = 500_000_000
@@ -38,6 +36,8 @@ class Format(ABC):
             raise InputError(
                 f"the network has over {MAX_VALUES:,} values, the limit of {self.title}. Use a SavedModel."
             )
+        for layer in (model, *layers_by_path(model).values()):  # As evaluation computes.
+            layer.dtype_policy = "float32"
         arrays = [
             [each.numpy() for each in kind] for kind in (model.trainable_variables, model.non_trainable_variables)
         ]
@@ -46,7 +46,7 @@ class Format(ABC):
             """With constants for weights, so that nothing of dropout or of the statistics' updates is left."""
             constants = tf.nest.map_structure(tf.constant, arrays)
             (logits,) = tf.nest.flatten(model.stateless_call(*constants, pixels, training=False)[0])
-            return {OUTPUT: tf.cast(logits, tf.float32)}
+            return {OUTPUT: with_both_logits(logits)}
 
         self._signature = [tf.TensorSpec([None, *shape], tf.float32, INPUT)]
         self._forward = tf.function(forward, input_signature=self._signature, autograph=False)
@@ -110,13 +110,6 @@ def _in_plain_operations() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    with contextlib.ExitStack() as restore, open(os.devnull, "w") as nowhere:  # noqa: PTH123
-        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
-            stream.flush()
-            restore.callback(os.close, real := os.dup(number))
-            restore.callback(os.dup2, real, number)
-            restore.callback(stream.flush)
-            os.dup2(nowhere.fileno(), number)
-        yield
+def with_both_logits(logits: tf.Tensor) -> tf.Tensor:
+    """A single logit is the second class's lead, and the largest of one would always be the first."""
+    return tf.pad(logits, [[0, 0], [1, 0]]) if logits.shape[-1] == 1 else logits

@@ -6,7 +6,7 @@ import numpy as np
 
 from framework import UNLABELLED, InputError, log, progress
 
-from .examples import Examples, in_batches, top_classes
+from .examples import Examples, in_batches
 from .formats import Format, Operation
 
 # A deeper network's neighbouring layers are judged together, since each trial is a quantisation.
@@ -20,7 +20,13 @@ Layer = Sequence[Operation]
 def quantised(network: Format, examples: Examples, max_drop: float) -> tuple[bytes, float]:
     """The file, and the share of its weights that are in float. `max_drop` is in points of accuracy."""
     title, images, labels = examples.judging
-    whole = top_classes(in_batches(network.run(network.data), images))
+    whole = examples.top_classes(in_batches(network.run(network.data), images))
+    is_labelled = labels != UNLABELLED
+    if is_labelled.sum() >= 20 and np.mean((whole == labels)[is_labelled]) < 1 / examples.dataset.classes + 0.05:
+        raise InputError(
+            f"in float the network is near chance on {title}, so int8 cannot be checked. It gets RGB pixels from 0 to "
+            "255, and must normalise them itself."
+        )
     # An image without a label counts as right if it gets the float network's class.
     labels = np.where(labels == UNLABELLED, whole, labels)
     calibration, drops = examples.calibration, []
@@ -30,7 +36,7 @@ def quantised(network: Format, examples: Examples, max_drop: float) -> tuple[byt
     log.info("In float it scores %.2f%% on %s.", 100 * np.mean(whole == labels), title)
     for in_float in _candidates(network, layers, calibration[:TRIAL_IMAGES]):
         data, share = _in_int8(network, in_float), _share(in_float, layers)
-        found = top_classes(in_batches(network.run(data), images))
+        found = examples.top_classes(in_batches(network.run(data), images))
         drops.append(100 * (np.sum(whole == labels) - np.sum(found == labels)) / len(labels))
         form = f"With {len(in_float)} of {len(layers)} layers in float, or {share:.1%} of the weights,"
         log.info("%s it scores %.2f%%.", form if in_float else "In int8", 100 * np.mean(found == labels))

@@ -1,5 +1,6 @@
 """From a Keras model to a file that has been checked in its runtime."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 import framework
-from framework import HEADLESS, InputError, log
+from framework import HEADLESS, InputError, count_outputs, log
 
 from .examples import pictures
-from .formats import Format
+from .formats import Format, with_both_logits
 from .lite_rt import LiteRtFormat
 from .onnx import OnnxFormat
 
@@ -29,21 +30,29 @@ def facts_of(model: keras.Model, class_names: Sequence[str]) -> dict[str, Any]:
     """What a user of the file must know, and what the report shows of it."""
     *declared, channels = input_shape(model)
     reading = framework.Reading()._asdict() | {key: value for key, value in model.reading.items() if value is not None}
-    size = declared if all(declared) else np.resize(reading.get("image_size", 0), 2).tolist()
+    size: Any = declared if all(declared) else np.resize(reading.get("image_size", 0), 2).tolist()
     if not all(size) or len(size) != 2 or not channels:
         raise InputError(f"{model.origin.path} does not say what size of image it takes. Give a run that trained it.")
-    network, shape = framework.Network(model), (*size, channels)
+    shape, is_headless = (size[0], size[1], channels), model.name.endswith(HEADLESS)
+    outputs = model.outputs[0].shape[-1] if is_headless else max(count_outputs(model, shape, str(model.origin.path)), 2)
+    if len(class_names) not in (0, outputs):
+        raise InputError(
+            f"{model.origin.path} has {outputs} outputs and {len(class_names)} class names. Correct those."
+        )
+    prints = model.origin.run.identity()["fingerprints"] if model.origin.run else {}
     try:
-        macs = network.count_macs(shape)
+        macs = framework.Network(model).count_macs(shape)
     except InputError:
         macs = None
     return reading | {
         "image_size": size,
         "channels": channels,
         "class_names": list(class_names),
-        "outputs": _logits(model, pictures(shape, 1)).shape[-1],
-        "headless": model.name.endswith(HEADLESS),
-        "parameters": network.parameters,
+        "outputs": outputs,
+        "headless": is_headless,
+        # Frozen weights count too.
+        "parameters": sum(math.prod(each.shape) for each in model.weights if not each.name.startswith("moving_")),
+        "data": {key: prints.get(key) for key in ("training_data", "test_data")},
         "macs": macs,
         "precision": "float32",
     }
@@ -71,4 +80,5 @@ def _logits(model: keras.Model, images: np.ndarray) -> np.ndarray:
     """In float32, as evaluation computes them. A GPU may round its products to 10 bits."""
     network = framework.Network(model)
     with tf.device("CPU"):
-        return network(list(map(tf.constant, network.arrays().values())), tf.constant(images)).logits.numpy()
+        logits = network(list(map(tf.constant, network.arrays().values())), tf.constant(images)).logits
+        return with_both_logits(logits).numpy()
