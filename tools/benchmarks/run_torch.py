@@ -41,7 +41,7 @@ def from_hub(name: str) -> nn.Module:
 
     if name.startswith("timm/"):
         return timm.create_model(f"hf-hub:{name}", pretrained=True)
-    return transformers.AutoModel.from_pretrained(name, return_dict=False)
+    return transformers.AutoModel.from_pretrained(name)
 
 
 def prepared(spec: dict[str, Any]) -> tuple[nn.Module, torch.Tensor]:
