@@ -105,7 +105,7 @@ def test_a_switch_keeps_the_recipe_and_drops_the_old_methods_options(notes):
 
 @pytest.mark.parametrize("file", sorted(path.name for path in (ROOT / "experiments").glob("[!_]*.py")))
 def test_shipped_experiments_resolve_and_survive_json(file):
-    overrides = {"dataset.data_dir": "shards"} if "imagenet" in file or file == "finetune.py" else {}
+    overrides = {"dataset.data_dir": "shards"} if "imagenet" in file or file in ("finetune.py", "foundation.py") else {}
     config = resolve_config(framework.load_config(f"experiments/{file}"), overrides)
     assert resolve_config(json.loads(json.dumps(config, default=str))) == config
     assert config["replicas"] == 1 or config["batch_size"] % (4 * config["micro_batch_size"]) == 0

@@ -9,6 +9,7 @@ from framework.config.registry import Plugin
 from framework.config.resolve import ENGINE_OPTIONS, resolve_config, walk
 from framework.run import experiment as experiments
 from tests.gpu_placement import DEVICE, StandIn, faults, placed_graph
+from tests.plugins.test_graphs import colours, stored
 from tests.support import BANK, documented, small, tiny
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
@@ -65,6 +66,10 @@ CASES = {
         "labels_per_class": 2,
         "optimizer": {"name": "swa", "base": {"name": "schedule_free", "base": "dot"}},
     },
+    "replay": {
+        "loss": summed("kd", {"name": "fitnet"} | ON_STAGE1),
+        "teacher": {"name": "replay", "sources": ["teacher.keras", "headless.keras"], "count": 1, "scan": False},
+    },
     "sam": {"optimizer": {"name": "sam", "base": "sgd"}, "freeze": ["batch_normalization"], "micro_batch_size": 8},
     "asam": {"optimizer": "asam", "model": "linear"},
     "gsam": {"optimizer": "gsam", "model": "pretrained", "init_from": "teacher.keras"},
@@ -88,6 +93,7 @@ def on_stand_in(monkeypatch):
     pixels = keras.Input((6, 6, 3))
     x = keras.layers.Conv2D(5, 3, padding="same", name="stage1")(pixels)
     keras.Model(pixels, keras.layers.Dense(10)(keras.layers.Flatten()(x))).save("teacher.keras")
+    keras.Model(pixels, keras.layers.Flatten()(x), name=f"net{framework.HEADLESS}").save("headless.keras")
     return lambda changes: framework.Experiment(small(**changes))
 
 
@@ -117,6 +123,13 @@ def faults_of_evaluation(experiment):
     return found
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dinov2", "swin", "mobile"])
+def test_a_converted_network_stays_on_the_device(name, on_stand_in):
+    start = {"model": "pretrained", "init_from": stored(name), "new_head": True, "dataset": colours()}
+    assert faults_of_step(on_stand_in(start | {"xla": "off"})) == []
+
+
 def test_the_cases_have_every_plugin_that_runs_on_the_device(on_stand_in):
     keys = [key for case in CASES.values() for key in walk(resolve_config(small(**case)), ENGINE_OPTIONS)]
     used = {(key.schema.kind, key.schema.name) for key in keys if isinstance(key.schema, Plugin)}
@@ -128,8 +141,7 @@ def test_the_cases_have_every_plugin_that_runs_on_the_device(on_stand_in):
 @pytest.mark.parametrize("case", CASES)
 def test_the_step_and_the_evaluation(on_stand_in, case, xla):
     experiment = on_stand_in(CASES[case] | {"xla": xla})
-    if experiment.teacher:
-        experiment.teacher.prepare()
+    experiment.prepare_teacher()
     found = faults_of_step(experiment) + faults_of_evaluation(experiment)
     assert not found, "\n".join(found)
 
