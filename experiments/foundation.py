@@ -46,6 +46,7 @@ def get_config() -> ConfigDict:
 
 
 def get_arms() -> dict[str, dict[str, Any]]:
-    # On 50 labels, training only the classifier beat every fine-tuning that was tried.
+    # On 50 labels, training only the classifier beat every fine-tuning that was tried. These are MobileNetV3's
+    # layers, so another student needs other patterns.
     head_only = {"freeze": ("conv_*", "bn1", "blocks*"), "schedule.learning_rate": 2e-3}
     return {"alone": {"loss.name": "cross_entropy", "evaluators": None, **head_only}, "distilled": {}}

@@ -104,7 +104,7 @@ def test_other_outputs_than_pytorchs_are_refused(wrong):
     [
         ("mobile", 24, {}),
         ("oddities", 16, {}),
-        ("swin", 16, {"precision": "bfloat16"}),
+        ("swin", 16, {"precision": "bfloat16", "epochs": 24}),
         ("dinov2", 16, {"xla": "on", "optimizer": "sam", "micro_batch_size": 8}),
     ],
 )

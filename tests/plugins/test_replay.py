@@ -311,7 +311,10 @@ def test_on_other_data_no_new_probe_stands_in_for_the_runs_teacher():
 def test_the_foundation_experiment_gives_one_row_an_arm():
     dataset, file = folders(range(3), each=24), "--config=experiments/foundation.py"
     given = {"dataset.data_dir": dataset["data_dir"], "dataset.image_size": 8, "labels_per_class": 3, "epochs": 1}
-    given |= {"teacher.sources": teacher_file(0), "init_from": teacher_file(0, 2, "start.keras"), "freeze": ""}
+    given |= {"teacher.sources": teacher_file(0), "init_from": "start.keras"}
+    body = keras.layers.Conv2D(4, 1, name="conv_stem"), keras.layers.BatchNormalization(name="bn1")
+    blocks = keras.layers.Conv2D(4, 1, name="blocks.0"), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(7)
+    keras.Sequential([keras.Input((8, 8, 3)), *body, *blocks]).save("start.keras")
     flags = [f"--config.{key}={value}" for key, value in given.items()]
     command(file, *flags, "--workdir=sweep", "--seeds=2", module="tools.sweep")
     report = command("sweep", module="tools.report").stdout

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -51,6 +52,8 @@ class Format(ABC):
         self._signature = [tf.TensorSpec([None, *shape], tf.float32, INPUT)]
         self._forward = tf.function(forward, input_signature=self._signature, autograph=False)
         with self.converting():
+            self._folder = tempfile.TemporaryDirectory(prefix="stillhouse-")
+            self._scratch = Path(self._folder.name)
             with _in_plain_operations():
                 self._forward.get_concrete_function()
             self.data = self._converted()

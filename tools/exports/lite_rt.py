@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from plugins.readers._runtimes import FACTS, LiteRt, lite_rt
 
+from ..outputs import one_line_on_failure
 from .formats import Format, Operation
 
 KERNELS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -22,10 +23,13 @@ class LiteRtFormat(Format):
     title, runtime = "LiteRT", LiteRt
 
     def _converter(self) -> Any:
-        return tf.lite.TFLiteConverter.from_concrete_functions([self._forward.get_concrete_function()], tf.Module())
+        return tf.lite.TFLiteConverter.from_saved_model(str(self._scratch))
 
     def _converted(self) -> bytes:
         lite_rt()
+        # The converter would save it too, but on a full disk go on without the signature.
+        with one_line_on_failure(self._scratch):
+            tf.saved_model.save(tf.Module(), self._scratch, self._forward.get_concrete_function())
         try:
             return self._converter().convert()
         except Exception as error:  # Its class is private.

@@ -1,9 +1,7 @@
 """ONNX, by tf2onnx, and ONNX Runtime's quantiser."""
 
 import json
-import tempfile
 from collections.abc import Collection
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,8 +28,7 @@ class OnnxFormat(Format):
         return model.SerializeToString()
 
     def calibrate(self, images: np.ndarray) -> list[Operation]:
-        self._scratch = tempfile.TemporaryDirectory(prefix="stillhouse-")
-        self._float = Path(self._scratch.name, "float.onnx")
+        self._float = self._scratch / "float.onnx"
         self._images = ({INPUT: image[None]} for image in images)
         self._float.write_bytes(self.data)
         # It folds batch norm into the kernels, which must come before their rounding.

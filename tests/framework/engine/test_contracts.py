@@ -295,12 +295,14 @@ def test_views_of_another_shape_are_refused_before_training(change):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["rkd", "pkt", "similarity", "dist"])
 def test_a_micro_batch_must_hold_whole_groups_and_its_size_then_changes_no_relation(name):
+    keras.utils.set_random_seed(0)
     layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(8, name="pool")]
     model = keras.Sequential([keras.Input(DATA["x_train"].shape[1:]), *layers, keras.layers.Dense(10)])
     model.save("teacher.keras")
     start = {"model": "pretrained", "init_from": "teacher.keras", "new_head": True}
     teacher = {"name": "online", "sources": ["teacher.keras"], "scan": False}
-    loss = {"name": name} | ({"feature": "pool"} if name == "similarity" else {})
+    # At its own weight of 30,000, pkt diverges here, and its rounding alone is above the tolerance.
+    loss = {"name": name} | {"similarity": {"feature": "pool"}, "pkt": {"pkt_weight": 300}}.get(name, {})
     config = tiny(**start, loss=loss, teacher=teacher, micro_batch_size=8, augmentation="crop_flip")
     with refused(f"the loss {name}", "groups of 16", "--config.micro_batch_size=16"):
         framework.check(config)
