@@ -2,9 +2,10 @@
 
     python -m framework.main --config=experiments/cifar_fast.py
 
-On two AMD EPYC CPUs with AVX-512, in float32, it trains for 31 minutes and reaches 93.17%, or 94.24% with six views
+On two AMD EPYC CPUs with AVX-512, in float32, it trains for 18 minutes and reaches 93.43%, or 94.06% with six views
 (one seed). The rates suit this network and batch; a much narrower one needs a lower optimizer.base.base_rate. They
-are far too high for a loss's adapters, so add `loss=0.001` to optimizer.rates.
+are far too high for a loss's adapters, so add `loss=0.001` to optimizer.rates. A loss on features also needs a small
+weight: at 200, `attention_transfer` leaves the network at chance.
 """
 
 from ml_collections import ConfigDict
