@@ -22,6 +22,7 @@ FAST = Path(__file__).with_name("cifar_fast.py")
 def get_config() -> ConfigDict:
     config = load_config(FAST)
     config.epochs, config.batch_size, config.holdout, config.log_every_steps = 4, 250, 4000, 46
+    config.replicas = 1  # A batch has only two micro-batches to share out.
     config.model.widths = (32, 112, 112)
     config.schedule.learning_rate, config.optimizer.base.base_rate = 0.12, 150.0
     # The teacher's smoothed labels leave its logits close together, so their divergence needs a large weight.
