@@ -5,8 +5,8 @@
     python -m tools.report runs/kd_fast
 
 The teacher is trained once and cached for all arms. On one AMD EPYC CPU with AVX-512, it and its bank take 44
-minutes, and a student about 5. Neither sees the 4,000 held-out images that chose the settings. docs/results.md has the
-table.
+minutes, and a student about 5. Neither trains on the 4,000 held-out images that chose the settings. docs/results.md
+has the table.
 """
 
 from pathlib import Path
