@@ -2,7 +2,6 @@
 
 import keras
 
-import framework
 from tests.support import BANK, tiny
 
 ON_STAGE1 = {"feature": "stage1"}
@@ -87,4 +86,4 @@ def save_teachers():
     pixels = keras.Input((6, 6, 3))
     x = keras.layers.Conv2D(5, 3, padding="same", name="stage1")(keras.layers.Rescaling(1 / 255)(pixels))
     keras.Model(pixels, keras.layers.Dense(10)(keras.layers.Flatten()(x))).save("teacher.keras")
-    keras.Model(pixels, keras.layers.Flatten()(x), name=f"net{framework.HEADLESS}").save("headless.keras")
+    keras.Model(pixels, keras.layers.Flatten()(x), name="net_headless").save("headless.keras")

@@ -1,6 +1,7 @@
 """Small experiments, files and processes for the tests."""
 
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -20,6 +21,7 @@ from PIL import Image
 
 import framework
 from framework import ArraySplit, Dataset, InputError, RunFolder
+from framework.cli.flagfiles import split_overrides
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -235,6 +237,16 @@ def finish(process, status=0):
 
 def command(*flags, status=0, **options):
     return finish(start(*flags, **options), status)
+
+
+def tool(name, *flags):
+    """What `python -m tools.NAME` prints, from this process. Its errors are raised."""
+    module = importlib.import_module(name if "." in name else f"tools.{name}")
+    overrides, words = split_overrides(list(map(str, flags)))
+    module.FLAGS.unparse_flags()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        module.main(module.FLAGS([name, *words])[1:], overrides)
+    return printed.getvalue()
 
 
 def tf_configs(count):

@@ -15,7 +15,7 @@ from absl import flags
 import framework
 from framework import InputError, RunFolder, atomic, config_from_flags, local_path, log, run_command
 
-from .outputs import FOR_RUNTIMES, claim, claim_model, write_model
+from .outputs import FOR_RUNTIMES, claim, claim_model, load_plugins_of, refuse_an_export, write_model
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("workdir", None, "The run's folder. Any other network is given bare.", flag_values=FLAGS)
@@ -56,8 +56,8 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError(f"--output ends in {ending}. Give .onnx, .tflite, .keras, or no ending for a SavedModel.")
     if FLAGS.int8 and ending not in FOR_RUNTIMES:
         raise InputError("--int8 is for ONNX and LiteRT. Give an --output that ends in .onnx or .tflite.")
-    for flag in () if FLAGS.int8 else [name for name in ("max_drop", "config") if FLAGS[name].present]:
-        raise InputError(f"--{flag} applies to --int8. Give both or neither.")
+    if not FLAGS.int8 and (given := [name for name in ("max_drop", "config") if FLAGS[name].present]):
+        raise InputError(f"--{given[0]} applies to --int8. Give both or neither.")
     if FLAGS.int8 and not (run or FLAGS.config):
         raise InputError(f"--int8 needs images, and {source} is no run. Give an experiment with its data as --config.")
     if run and FLAGS.config:
@@ -76,14 +76,13 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     else:
         claim(output, FLAGS.overwrite, is_only_a_saved_model)
     config = _config(FLAGS.config or (str(run.config_file) if run else None), overrides)
-    model = framework.load_network(source, FLAGS.weights, FLAGS.classifier)
-    class_names = run.class_names() if run else list(model.class_names)
+    stored = framework.load_stored(source, FLAGS.weights, FLAGS.classifier)
     if ending in FOR_RUNTIMES:
-        data = _for_a_runtime(model, class_names, ending, config, run)
+        data = _for_a_runtime(stored, ending, config, run)
         with atomic(output) as partial:
             partial.write_bytes(data)
     else:
-        (write_model if output.suffix == ".keras" else write_saved_model)(model, class_names, output)
+        (write_model if output.suffix == ".keras" else write_saved_model)(stored, output)
     log.info("Wrote the %s weights of %s to %s.", FLAGS.weights, source, output)
 
 
@@ -94,8 +93,7 @@ def _source(arguments: list[str]) -> tuple[str | Path, RunFolder | None]:
         return run.path, run
     if FLAGS.workdir:
         raise InputError(f"{run.path} holds no run. Give the folder that has its config.json.")
-    if run.path.suffix.lower() in FOR_RUNTIMES:
-        raise InputError(f"{run.path} is an export already. Give the run or the network that it was made from.")
+    refuse_an_export(sources[0])
     return sources[0], None
 
 
@@ -103,24 +101,27 @@ def _config(file: str | None, overrides: dict[str, str]) -> dict[str, Any]:
     """Its plugins may define layers."""
     if file:
         return config_from_flags(file, overrides, for_training=False)
-    return framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
+    load_plugins_of(overrides)
+    return {}
 
 
-def _for_a_runtime(model: Any, names: list[str], ending: str, config: dict[str, Any], run: RunFolder | None) -> bytes:
+def _for_a_runtime(
+    stored: "framework.StoredNetwork", ending: str, config: dict[str, Any], run: RunFolder | None
+) -> bytes:
     from .exports.examples import Examples
     from .exports.int8 import quantised
     from .exports.networks import facts_of, in_float
 
-    facts = facts_of(model, names)
-    if FLAGS.int8 and facts["headless"]:
+    facts = facts_of(stored)
+    if FLAGS.int8 and not stored.has_head:
         raise InputError("--int8 is checked by accuracy, and the network has no classifier. Fine-tune it first.")
     if not FLAGS.int8:
-        network = in_float(model, facts, ending)
+        network = in_float(stored.model, facts, ending)
         return network.with_facts(network.data, facts)
     examples = Examples(
-        framework.experiment_of(config, run.path) if run else framework.Experiment(config), model, facts
+        framework.experiment_of(config, run.path) if run else framework.Experiment(config), stored, facts
     )
-    network = in_float(model, facts, ending)
+    network = in_float(stored.model, facts, ending)
     data, in_float_share = quantised(network, examples, FLAGS.max_drop)
     return network.with_facts(data, facts | {"precision": "int8", "float_share": in_float_share})
 

@@ -23,7 +23,7 @@ flags.DEFINE_integer("count", None, "Keep this many, spaced evenly by loss.", lo
 flags.DEFINE_bool("keep_order", False, "Store the sources in their order, not by loss.", flag_values=FLAGS)
 flags.DEFINE_enum("dtype", "float32", ["float32", "float16"], "float16 halves the size.", flag_values=FLAGS)
 flags.DEFINE_list("classes", [], "For each of the dataset's classes, the teachers' number or name.", flag_values=FLAGS)
-flags.DEFINE_bool("scan", True, "Refuse a teacher that seems wrong. --noscan turns it off.", flag_values=FLAGS)
+flags.DEFINE_bool("scan", True, "Score each teacher, and refuse a wrong one. --noscan turns it off.", flag_values=FLAGS)
 flags.DEFINE_bool("overwrite", False, "Replace an earlier bank.", flag_values=FLAGS)
 
 

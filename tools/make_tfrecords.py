@@ -7,7 +7,6 @@ Its images are shuffled. Archives keep their order and their splits' names. Imag
 with the class names in classes.json. The output folder appears whole or not at all.
 """
 
-import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -34,7 +33,8 @@ flags.DEFINE_string("output", None, "A folder that does not exist yet, or is emp
 flags.DEFINE_integer("shards", None, "Shards a split. Default: 1,250 images each.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_integer("seed", 0, "Of the shuffle.", lower_bound=0, upper_bound=2**32 - 1, flag_values=FLAGS)
 flags.DEFINE_bool("skip_bad_images", False, "Leave out, and count, images that do not decode.", flag_values=FLAGS)
-flags.DEFINE_bool("joined_labels", False, "In archives, take a text such as 'cat, dog' for a class.", flag_values=FLAGS)
+flags.DEFINE_bool("joined_labels", False, "Take a text such as 'cat, dog' for a class.", flag_values=FLAGS)
+flags.DEFINE_list("class_names", [], "The classes, in order. Default: by the labels.", flag_values=FLAGS)
 flags.DEFINE_string("image_column", "", "Of several: a Parquet column, or an ending in tars.", flag_values=FLAGS)
 flags.DEFINE_string("label_column", "", "A Parquet column, or an ending or a JSON key in tars.", flag_values=FLAGS)
 
@@ -57,10 +57,11 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
 
 def _write_image_folder(overrides: dict[str, str], folder: Path) -> Sequence[str]:
     section = {"name": "image_folder", "data_dir": FLAGS.data_dir, "skip_bad_images": FLAGS.skip_bad_images}
-    config = framework.resolve_config({"dataset": section | {"crop": "whole"}, "model": "linear"}, overrides)
+    section |= {"crop": "whole", "class_names": FLAGS.class_names, "joined_labels": FLAGS.joined_labels}
+    config = framework.resolve_config({"dataset": section, "model": "linear"}, overrides)
     dataset = framework.Experiment(config).stored_dataset
-    for objection in dataset.objections:
-        raise InputError(objection)
+    if dataset.objections:
+        raise InputError(dataset.objections[0])
     # Under these names `imagenet` gives each split the role that it had in the folder.
     splits = (
         {"test": dataset.test, "validation": dataset.validation} if dataset.validation else {"validation": dataset.test}
@@ -76,23 +77,29 @@ def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str
     training = splits.get("train") or splits["training"]
     given, root = (training[0], FLAGS.image_column, FLAGS.label_column), local_path(FLAGS.data_dir)
     archive = Parquet(*given) if training[0].suffix == ".parquet" else WebDataset(*given, root)
-    counts = {name: archive.count_labels(files) for name, files in splits.items()}
-    known = counts.get("train") or counts.get("training") or collections.Counter()
-    if known.keys() <= {None}:
+    labels = {name: archive.labels(files) for name, files in splits.items()}
+    known = labels.get("train") or labels["training"]
+    if set(known.values) <= {framework.ABSENT} and not FLAGS.class_names:
         raise InputError(
-            f"{training[0]} has no labelled image. Name the labels with --label_column. If it is a packed folder of "
-            "images, unpack it."
+            f"{training[0]} has no labelled image. Name the labels with --label_column, or if there are none, the "
+            "classes with --class_names. If it is a packed folder of images, unpack it."
         )
-    archive.name_classes(known, training[0], FLAGS.joined_labels)
-    for name, files in splits.items():
-        is_placeholder = len(counts[name]) == 1 and counts[name].total() >= PLACEHOLDER_ROWS
-        if files is not training and (is_placeholder or counts[name].keys() <= {None, -1}):
+    for name, own in list(labels.items()):
+        is_placeholder = len(own.texts) == 1 and len(own.values) >= PLACEHOLDER_ROWS
+        if own is not known and (is_placeholder or own.are_withheld):
             cause = "no labels, or all the same one"
-            log.info("The split '%s' is left out, since its %d images have %s.", name, counts[name].total(), cause)
-        else:
-            examples = archive.examples(files, any(isinstance(label, str) for label in known), files is training)
-            _write_rows(examples, counts[name].total(), folder, name)
-    return archive.class_names
+            log.info("The split '%s' is left out, since its %d images have %s.", name, len(own.values), cause)
+            del labels[name]
+    # "test" comes before "val" and "validation", as it does when the shards are read.
+    evaluation = next((labels[name] for name in sorted(labels) if labels[name] is not known), None)
+    classes = framework.find_classes(known, evaluation, archive.class_names, FLAGS.class_names, FLAGS.joined_labels)
+    if classes.objections:
+        raise InputError(classes.objections[0])
+    numbers = {name: classes.numbers(own, is_training=own is known) for name, own in labels.items()}
+    for name, own_numbers in numbers.items():
+        pairs = zip(archive.records(splits[name], images=True), own_numbers, strict=True)
+        _write_rows(((place, image, number) for (place, image, _), number in pairs), len(own_numbers), folder, name)
+    return classes.names
 
 
 def _write_rows(examples: Iterator[tuple[str, bytes, int]], total: int, folder: Path, name: str) -> None:

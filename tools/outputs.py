@@ -3,12 +3,11 @@
 import contextlib
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import framework
-from framework import InputError, StillhouseError, atomic, digest, read_json
+from framework import InputError, atomic, digest, read_json
 
 FOR_RUNTIMES = (".onnx", ".tflite")
 MARK = b"Stillhouse, with the class names "
@@ -22,6 +21,20 @@ def claim(output: Path, overwrite: bool, is_ours: Callable[[Path], bool]) -> Non
         if overwrite and is_ours(output):
             return
     raise InputError(f"{output} exists. Choose another --output; --overwrite replaces only what this tool has written.")
+
+
+def refuse_an_export(source: str) -> None:
+    path = Path(source).expanduser()
+    if path.suffix.lower() in (*FOR_RUNTIMES, ".pb") or (path / "saved_model.pb").is_file():
+        raise InputError(f"{source} is an export already. Give the run or the network that it was made from.")
+
+
+def load_plugins_of(overrides: dict[str, str]) -> None:
+    """For a tool that has no config. The plugins may define layers."""
+    if others := overrides.keys() - {"plugins"}:
+        raise InputError(f"--config.{min(others)} cannot act here, where only --config.plugins does. Leave it out.")
+    if overrides:
+        framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
 
 
 def begins_with(start: bytes) -> Callable[[Path], bool]:
@@ -38,30 +51,17 @@ def claim_model(output: Path, overwrite: bool) -> None:
     claim(_names_file(output), overwrite, lambda path: _comment(output) == _mark(read_json(path)))
 
 
-def write_model(model: Any, names: Sequence[str], output: Path) -> None:
-    """Both files are written in full before either takes its place."""
+def write_model(stored: "framework.StoredNetwork", output: Path) -> None:
+    """A .keras file, and the class names beside it. Both are written in full before either takes its place."""
+    names = stored.class_names
     with contextlib.ExitStack() as both:
         if names:
             both.enter_context(atomic(_names_file(output))).write_text(json.dumps(names, indent=2) + "\n", "utf-8")
-        with one_line_on_failure(output):
-            model.save(partial := both.enter_context(atomic(output)))
-        framework.add_notes(partial, model.origin.notes | {"reading": dict(model.reading)})
+        framework.write_keras_file(stored.model, stored.facts(), partial := both.enter_context(atomic(output)))
         with zipfile.ZipFile(partial, "a") as archive:
             archive.comment = _mark(names)
     if not names:
         _names_file(output).unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def one_line_on_failure(output: Path) -> Iterator[None]:
-    """HDF5 and TensorFlow have errors of their own for a full disk."""
-    import tensorflow as tf
-
-    try:
-        yield
-    except (RuntimeError, tf.errors.OpError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise StillhouseError(f"cannot write {output}: {cause}. What was saved before is intact.") from None
 
 
 def _names_file(output: Path) -> Path:

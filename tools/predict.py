@@ -19,7 +19,7 @@ from absl import flags
 import framework
 from framework import InputError, atomic, local_path, run_command
 
-from .outputs import begins_with, claim
+from .outputs import begins_with, claim, load_plugins_of
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The CSV file to write. Default: the standard output.", flag_values=FLAGS)
@@ -42,8 +42,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     output = local_path(FLAGS.output) if FLAGS.output else None
     if output:
         claim(output, FLAGS.overwrite, begins_with(b"file,class_1,probability_1"))
-    if overrides:  # --config.plugins may define layers.
-        framework.resolve_config({"dataset": "digits", "model": "linear"}, overrides)
+    load_plugins_of(overrides)
     if len(FLAGS.image_size) > 2 or not all(side.isdecimal() and 0 < int(side) <= 4096 for side in FLAGS.image_size):
         raise InputError("--image_size takes a side or HEIGHT,WIDTH, each from 1 to 4096.")
     predictor = framework.Predictor(source, list(map(int, FLAGS.image_size)), FLAGS.batch_size, FLAGS.bit_depth)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from ..base.errors import InputError
+from ..contracts import Teacher
 from ..contracts.datasets import other_labels
 from ..data.leaks import refuse_seen
 from ..engine.inference import Inference
@@ -14,9 +15,8 @@ from ..nets.network import Network
 from ..storage.custom_objects import build_stored
 from ..storage.fitting import InitialNetwork
 from ..storage.identity.networks import custom_sources
-from ..storage.model_files import refuse_unfinished
 from .data import Data
-from .vetting import vet_pixels
+from .vetting import vet_network
 
 
 def check_inputs(
@@ -25,11 +25,11 @@ def check_inputs(
     """For training and for scoring. `seen` has the checksums of the images that each stored network has trained on."""
     if objections := [*data.dataset.objections, *(each.objection for each in networks if each.objection)]:
         raise InputError(objections[0])
-    for network in networks:
-        if not network.stored.origin.is_ours and len(data.labelled_rows) and (fitted := network.with_own_head):
-            vet_pixels(inference, data.labelled_rows, Network(fitted), network.title)
     for title, checksums in seen.items():
         refuse_seen(title, checksums, data.dataset, data.validation, data.rows)
+    for network in networks:
+        if not network.has_new_head:
+            vet_network(inference, data.labelled_rows, Network(network.model), network.stored, network.title)
 
 
 def check_can_be_loaded(student: keras.Model) -> None:
@@ -43,9 +43,11 @@ def check_can_be_loaded(student: keras.Model) -> None:
         ) from None
 
 
-def check_initial_networks(data: Data, networks: Sequence[InitialNetwork]) -> None:
+def check_what_is_learned_from(data: Data, networks: Sequence[InitialNetwork], teacher: Teacher | None) -> None:
     """For training alone."""
+    objections = list(teacher.objections if teacher else ())
     for network in networks:
-        refuse_unfinished(network.stored)
-        if objection := other_labels(network.stored.origin.label_seeds, data.dataset, network.title):
-            raise InputError(objection)
+        network.stored.refuse_unfinished()
+        objections += other_labels([network.stored.label_seed], data.dataset, network.title)
+    if objections:
+        raise InputError(objections[0])

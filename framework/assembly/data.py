@@ -44,7 +44,8 @@ class Data:
 
 def build_data(dataset: Dataset, settings: Settings, decisions: Decisions) -> Data:
     """`dataset` is as its plugin gave it."""
-    rows = Rows(*(decisions.rows or choose_rows(dataset.train, settings.holdout, settings.train_examples)))
+    asked = settings.holdout, settings.train_examples, dataset.test.has_labels
+    rows = Rows(*(decisions.rows or choose_rows(dataset.train, *asked)))
     if (seed := seed_of_labels(vars(settings))) is not None:
         labels = Relabelled(dataset, rows.train, settings.labels_per_class, settings.label_noise, seed)
         dataset = dataclasses.replace(dataset, train=labels, label_seed=seed)

@@ -1,6 +1,6 @@
 """One evaluation: which networks are scored on which splits, and with which evaluators."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..nets.resizing import resizer
 class Evaluation:
     inference: Inference
     student: Network
+    test_split: Callable[[], Split]
     validation: Split | None
     evaluators: Mapping[str, Evaluator]
     # If an evaluator asks for it.
@@ -37,7 +38,7 @@ class Evaluation:
         others: Mapping[str, Classifier],
         is_interim: bool,
     ) -> dict[str, Any]:
-        inference, test = self.inference, self.inference.dataset.test
+        inference, test = self.inference, self.test_split()
         student = inference.classifier(self.student, ema or arrays)
         due = {name: each for name, each in self.evaluators.items() if not (is_interim and each.skips_interim)}
         result = inference.evaluate(student, test, evaluators=self._measuring(due, student, teacher) if due else None)
@@ -49,7 +50,10 @@ class Evaluation:
             extras["validation"] = inference.evaluate(student, self.validation)
         if ema:
             extras["raw"] = inference.evaluate(inference.classifier(self.student, arrays), test)
-        return result | {f"{kind}_{key}": extra[key] for kind, extra in extras.items() for key in ("loss", "accuracy")}
+        result |= {f"{kind}_{key}": extra[key] for kind, extra in extras.items() for key in ("loss", "accuracy")}
+        if inference.dataset.test.has_labels:
+            return result
+        return {key.replace("accuracy", "agreement"): each for key, each in result.items() if key != "teacher_accuracy"}
 
     def try_evaluators(self) -> None:
         """On blank images, so that a broken one shows before an epoch has been trained."""

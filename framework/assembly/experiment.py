@@ -1,7 +1,7 @@
 """An experiment: a config, and what its run has decided, turned into parts."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,12 +15,14 @@ from ..config.resolve import ENGINE_OPTIONS, Config, Unresolved, plugins_in, tea
 from ..config.settings import Settings
 from ..contracts import Dataset, Given, Optimizer, Plan, Replaying, Schedule, Split, Teacher, Tracker
 from ..data.batches import Batches
-from ..data.subsets import Rows
+from ..data.leaks import refuse_seen
+from ..data.order import Order
+from ..data.subsets import HeldOut, Rows
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
 from ..engine.probe import HessianProbe
 from ..engine.step import Step
-from ..hardware.cluster import join_cluster
+from ..hardware.cluster import join_cluster, on_chief
 from ..hardware.devices import configure_for_images, configure_kernels
 from ..hardware.processor import automatic_precision
 from ..nets.features import layers_by_path
@@ -32,16 +34,16 @@ from ..storage.identity.code import Code
 from ..storage.identity.graphs import graph_digest
 from ..storage.identity.networks import initializers_digest
 from ..storage.identity.record import Identity, automatic_keys, contents_of_paths, settings_of
-from ..storage.model_files import trained_on
-from .checks import check_can_be_loaded, check_initial_networks, check_inputs
+from ..storage.stored_network import StoredNetwork
+from .checks import check_can_be_loaded, check_inputs, check_what_is_learned_from
 from .computation import code_of, evaluator_digests, file_digests, title_of_views
 from .data import Data, build_data, build_plan, choose_micro_batch_size
 from .evaluation import Evaluation
 from .given import note_loaded, resolve_with
 from .method import Method, build_method
-from .networks import Student, build_student, build_teacher, load_initial_network
+from .networks import Student, build_student, build_teacher, load_initial_network, with_teachers_classes
 from .plugins import Plugins
-from .vetting import put_best_first
+from .vetting import put_best_first, teachers_classes_of
 
 # These plugins get the dataset at one of the `Sizes`.
 SIZE_OF_KIND = {"augmentation": "cut", "mix": "cut", "teacher": "teacher"}
@@ -77,12 +79,13 @@ class Experiment:
         config: Mapping[str, Any],
         dataset: Dataset | None = None,
         *,
-        student: keras.Model | None = None,
-        teacher: keras.Model | None = None,
+        student: keras.Model | StoredNetwork | None = None,
+        teacher: keras.Model | StoredNetwork | None = None,
         decisions: Decisions | None = None,
         accept_code_change: bool = False,
     ) -> None:
-        self.given, self.decisions = Given(dataset, student, teacher), decisions or Decisions()
+        models = (each.bare_model() if isinstance(each, StoredNetwork) else each for each in (student, teacher))
+        self.given, self.decisions = Given(dataset, *models), decisions or Decisions()
         self.config: Config = resolve_with(config, self.given)
         self.settings, self.accept_code_change = Settings(**self.config), accept_code_change
         self.cluster = join_cluster(self.settings.replicas, self.settings.peer_timeout_seconds)
@@ -120,7 +123,8 @@ class Experiment:
 
     @cached_property
     def data(self) -> Data:
-        data = build_data(self.stored_dataset, self.settings, self.decisions)
+        dataset = with_teachers_classes(self.stored_dataset, self.config, self.given.teacher)
+        data = build_data(dataset, self.settings, self.decisions)
         configure_for_images(data.sizes.student.image_shape, data.sizes.teacher.image_shape)
         return data
 
@@ -208,6 +212,10 @@ class Experiment:
         return build_method(self.plugins, self.settings, self.data, *sizes, *networks, self.schedule)
 
     @property
+    def order(self) -> Order:
+        return self.method.order
+
+    @property
     def optimizer(self) -> Optimizer:
         return self.method.optimizer
 
@@ -261,7 +269,29 @@ class Experiment:
             )
         probe = HessianProbe(self.inference, self.student, min(self.settings.eval_batch_size, MAX_PROBED_AT_ONCE))
         for_teacher = self.teacher_inference if self.settings.teacher_size else self.inference
-        return Evaluation(self.inference, self.student, self.validation_split, evaluators, teacher, for_teacher, probe)
+        splits = self._test_split, self.validation_split
+        return Evaluation(self.inference, self.student, *splits, evaluators, teacher, for_teacher, probe)
+
+    @cached_property
+    def _test_split(self) -> Callable[[], Split]:
+        """Where no image has a label, the held-out ones get the teacher's classes, when they are first scored."""
+        if self.dataset.test.has_labels:
+            return lambda: self.dataset.test
+        if not (teacher := self.teacher) or teacher.follows or not teacher.has_logits:
+            raise InputError(
+                "no image has a label, so the student can only be compared with a trained teacher that has a "
+                "classifier, and there is none. Set teacher.name, or give the dataset a labelled test split."
+            )
+        split = HeldOut(self.dataset.train, self.rows.held_out)
+
+        def labelled_by_teacher() -> Split:
+            if not split.has_labels:
+                split.labels = on_chief(
+                    lambda: teachers_classes_of(self.teacher_inference, self.rows.held_out, teacher)
+                )
+            return split
+
+        return labelled_by_teacher
 
     def evaluate(
         self,
@@ -289,8 +319,12 @@ class Experiment:
         seen = self.seen_by_others()
         if self.given.student is not None:
             check_can_be_loaded(self.student.model)
-        check_initial_networks(self.data, self.stored_networks())
+        check_what_is_learned_from(self.data, self.stored_networks(), self.teacher)
         check_inputs(self.data, self.inference, self.stored_networks(), seen)
+
+    def refuse_seen(self, title: str, trained_on: np.ndarray) -> None:
+        """Refuses to score a network on the test split if it has `trained_on` those images."""
+        refuse_seen(title, trained_on, self.dataset, None, self.rows)
 
     def try_parts(self) -> None:
         """Runs each part once, so that one that does not work shows before training."""
@@ -313,7 +347,7 @@ class Experiment:
     def seen_by_others(self) -> dict[str, np.ndarray]:
         """The checksums of the images that the teacher and each stored network have trained on."""
         teacher = self.training_teacher
-        seen = {each.title: trained_on(each.stored, self.dataset.train) for each in self.stored_networks()}
+        seen = {each.title: each.stored.seen_images(self.dataset.train) for each in self.stored_networks()}
         return seen | ({"the teacher": teacher.trained_on} if teacher else {})
 
     @cached_property
@@ -321,6 +355,13 @@ class Experiment:
         """Those checksums, and the ones of the images that this run trains on."""
         own = self.dataset.train.checksums[self.rows.train]
         return np.unique(np.concatenate([own, *self.seen_by_others().values()]))
+
+    def student_as_stored(self) -> StoredNetwork:
+        """The student with the record that its run keeps."""
+        dataset = self.dataset
+        looks = dataset.class_names, dataset.image_shape[:2], dataset.reading
+        training: dict[str, Any] = {"trained_on": self.trained_on, "label_seed": dataset.label_seed}
+        return StoredNetwork(self.student.model, *looks, **training, cut_from=self._student.cut_from)
 
     # Identity
 

@@ -54,7 +54,10 @@ def build_method(
     with within(f"the loss {settings.loss['name']}"), building(settings.seed, seed):
         is_any_trained = (teacher and not teacher.follows) or settings.init_from or plugins.loaded_networks
         if not labelled and (loss.labels_only or not is_any_trained):
-            raise InputError("it needs labels, and no training example has one. Distil from a trained teacher.")
+            raise InputError(
+                "it needs labels, and no training example has one. Label some, as in train/CLASS/, or distil from a "
+                "trained teacher."
+            )
         has_unlabelled = labelled < len(data.rows.train)
         objective = Objective(student, loss, teacher, plan, micro_batch_size, data.sizes.student, has_unlabelled)
     optimizer = _build_optimizer(plugins, settings, objective)
@@ -72,7 +75,7 @@ def _build_optimizer(plugins: Plugins, settings: Settings, objective: Objective)
 
 
 def _build_order(plugins: Plugins, settings: Settings, data: Data, objective: Objective) -> Order:
-    sampler = plugins.build("sampler")
+    sampler = plugins.build("sampler", loss=objective.loss)
     if settings.sampler and not settings.shuffle:
         raise InputError("a sampler sets the order, so shuffle=false cannot. Leave out either one.")
     labels_only = objective.loss.labels_only

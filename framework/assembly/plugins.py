@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
+
 from ..base.errors import InputError
 from ..config.options import NestedExperiment, Section
 from ..config.registry import find
@@ -12,6 +14,7 @@ from ..config.resolve import Config, Unresolved
 from ..config.settings import INHERITED, seed_of_labels
 from ..nets.building import building, own_seed
 from ..storage.fitting import InitialNetwork
+from ..storage.stored_network import StoredNetwork
 
 # From the name of a factory's parameter, and the plugin's kind, to the part.
 Provider = Callable[[str, str], Any]
@@ -68,9 +71,9 @@ class Plugins:
                 options[name] = self._nest(options[name] | inherited)
                 self.nested.append(options[name])
         built = plugin.build({need: provided[need, kind] for need in plugin.needs}, options)
-        if kind == "model" and hasattr(built, "origin") and built is not provided["initial", kind]:
+        if kind == "model" and isinstance(built, keras.Model) and (stored := StoredNetwork.of(built)):
             with contextlib.suppress(InputError):  # It may be a part of a model, and no classifier.
-                loaded = InitialNetwork(built, provided["dataset", kind], f"the model {built.origin.path}")
+                loaded = InitialNetwork(stored, provided["dataset", kind], f"the model {stored.source}")
                 self.loaded_networks.append(loaded)
                 return built if key.startswith("model.") else loaded.model
         return built
@@ -83,6 +86,6 @@ def _needs(kind: str, section: Config | None) -> list[tuple[str, str]]:
     if isinstance(section, Unresolved):
         raise section.cause
     plugin = find(kind, section["name"])
-    own = ("dataset", "initial", *plugin.needs) if kind == "model" else plugin.needs
+    own = ("dataset", *plugin.needs) if kind == "model" else plugin.needs
     inner = ((option.mark(Section), section[name]) for name, option in plugin.options.items())
     return [(need, kind) for need in own] + [need for mark, each in inner if mark for need in _needs(mark.kind, each)]

@@ -1,20 +1,24 @@
 """Scoring stored networks on a sample of the training images, so that a wrong one is refused before it is used."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from ..base.checksums import are_among
 from ..base.console import log, progress
 from ..base.errors import InputError
-from ..contracts import UNLABELLED, Dataset, Teacher, TeacherOutputs, Vetting
+from ..contracts import UNLABELLED, Dataset, Teacher, Vetting
 from ..data.guesses import Guesses
 from ..data.subsets import spread
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference, scores
 from ..nets.network import Network
+from ..storage.loading import names_file
+from ..storage.stored_network import StoredNetwork
 
 EXAMPLES, IMAGES_AT_ONCE = 512, 64
 # A network below this accuracy is also shown this many of the images in other forms.
@@ -37,18 +41,7 @@ class Sample:
 
     @classmethod
     def of_teacher(cls, inference: Inference, rows: np.ndarray, teacher: Teacher) -> "Sample":
-        weights = [tf.constant(array) for array in teacher.weights]
-        # Run eagerly, Keras would hold every layer's output to the end.
-        predict = tf.function(lambda own, x, stored: teacher.predict(own, x, stored, ()).logits, autograph=False)
-
-        def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
-            views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
-            found = predict(weights, views, stored).numpy()[:, 0]
-            for number, known in enumerate(teacher.vetting.unfitted if teacher.vetting else ()):
-                found[..., number] = [known.get(*each) for each in zip(batch, found[..., number], strict=True)]
-            return found
-
-        return cls(inference, rows, logits)
+        return cls(inference, rows, _logits_of(teacher))
 
     @classmethod
     def of_classifiers(cls, inference: Inference, rows: np.ndarray, classifiers: Sequence[Classifier]) -> "Sample":
@@ -76,36 +69,41 @@ class Sample:
     def refuse_wrong_teachers(self, vetting: Vetting, switch: str) -> None:
         """`switch` is what turns this check off."""
         also = " or label_noise leaves too few labels right" if self._inference.dataset.label_seed is not None else ""
-        remedy = f"If the teacher is meant to be so{also}, turn this check off with {switch}."
-        if vetting.objections:
-            raise InputError(f"{vetting.objections[0]} {remedy}")
         for number, own in enumerate(self.guesses):
-            cause = (
-                _wrong_values(self._logits[..., number])
-                or (None if vetting.trusted else _wrong_order(own, self._inference.dataset))
-                or (self.wrong_pixels(number) if vetting.sees_images else None)
-                or _at_chance(own, vetting)
-            )
-            if cause:
-                title = vetting.titles[number]
+            advice = None if vetting.trusted else _teachers_order
+            if cause := self._misreading(number, advice, vetting.sees_images) or _at_chance(own, vetting):
                 raise InputError(
-                    f"{title} scores {own.accuracy:.1%} on {len(self._rows)} training images, {cause} {remedy}"
+                    f"{vetting.titles[number]} scores {own.accuracy:.1%} on {len(self._rows)} training images, "
+                    f"{cause} If the teacher is meant to be so{also}, turn this check off with {switch}."
                 )
 
-    def wrong_pixels(self, number: int) -> str | None:
+    def refuse_misread(self, stored: StoredNetwork, title: str) -> None:
+        """For one network that is not to teach, and so may be untrained."""
+
+        def advice(order: np.ndarray) -> str:
+            names = [self._inference.dataset.class_names[label] for label in np.argsort(order)]
+            file = stored.run.classes_file if stored.run else names_file(stored.source)
+            listed = f": {json.dumps(names, ensure_ascii=False)}" if len(names) <= MAX_LISTED_CLASSES else ""
+            return f"To train a new classifier, set new_head=true. Otherwise list its classes in {file}{listed}"
+
+        if cause := self._misreading(0, advice, sees_images=not stored.is_ours):
+            raise InputError(f"{title} scores {self.guesses[0].accuracy:.1%} on {len(self._rows)} images, {cause}")
+
+    def _misreading(self, number: int, advice: Callable[[np.ndarray], str] | None, sees_images: bool) -> str | None:
+        """Why a network's outputs, classes or pixels are not what they are taken for. `advice` is on its classes."""
+        return (
+            _wrong_values(self._logits[..., number])
+            or (self._wrong_pixels(number) if sees_images else None)
+            or (_wrong_order(self.guesses[number], self._inference.dataset, advice) if advice else None)
+        )
+
+    def _wrong_pixels(self, number: int) -> str | None:
         if self.guesses[number].accuracy >= LOW_ACCURACY:
             return None
-        mean, deviation = np.array(self._inference.dataset.mean), np.array(self._inference.dataset.deviation)
-        forms: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-            "divided by 255": lambda pixels: pixels / 255,
-            "scaled to -1 to 1": lambda pixels: pixels / 127.5 - 1,
-            "standardised with the dataset's mean and deviation": lambda pixels: (pixels - mean) / deviation,
-            "less their mean and in BGR order": lambda pixels: (pixels - mean)[..., ::-1],
-            "in BGR order": lambda pixels: pixels[..., ::-1],
-        }
+        forms = _pixel_forms(self._inference.dataset)
 
         def tops(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
-            each = (self._logits_of(form(images).astype(np.float32), batch) for form in forms.values())
+            each = (self._logits_of(form.of(images), batch) for form in forms)
             return np.stack([logits[..., number].argmax(1) for logits in each], 1)
 
         places = np.sort(spread(np.arange(len(self._rows)), PROBE_EXAMPLES))
@@ -117,48 +115,84 @@ class Sample:
         if not own.is_far_behind(top):
             return None
         return (
-            f"but {np.mean(top == own.labels):.1%} on pixels that are {form}. Its normalisation is missing: it gets "
-            "RGB pixels from 0 to 255. Put that of its training in front of it, as in "
-            "keras.Sequential([keras.Input(SHAPE), keras.layers.Rescaling(SCALE, OFFSET), model]).save(FILE)."
+            f"but {np.mean(top == own.labels):.1%} on pixels that are {form.title}. It gets RGB pixels from 0 to 255, "
+            "so the preprocessing of its training must be part of it. For a stored network, use the output of: "
+            f"python -m tools.convert FILE {form.flags} --output=mended.keras."
         )
 
 
-def vet_pixels(inference: Inference, rows: np.ndarray, network: Network, title: str) -> None:
-    """A network that is not to teach may be untrained, but it must read the pixels rightly."""
-    sample = Sample.of_classifiers(inference, rows, [inference.classifier(network)])
-    if cause := sample.wrong_pixels(0):
-        raise InputError(f"{title} scores {sample.guesses[0].accuracy:.1%} on a sample of the images, {cause}")
+class PixelForm(NamedTuple):
+    """A preprocessing that a network may lack. The `mean` and the `deviation` are on the scale of 0 to 1."""
+
+    title: str
+    mean: Sequence[float] = ()
+    deviation: Sequence[float] = ()
+    is_bgr: bool = False
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels[..., ::-1] if self.is_bgr else pixels
+        return np.asarray((pixels / 255 - self.mean) / self.deviation if len(self.mean) else pixels, np.float32)
+
+    @property
+    def flags(self) -> str:
+        values = {"mean": self.mean, "deviation": self.deviation} if len(self.mean) else {}
+        flags = [f"--{name}={','.join(f'{each:.4g}' for each in own)}" for name, own in values.items()]
+        return " ".join(["--channel_order=bgr", *flags] if self.is_bgr else flags)
+
+
+def _pixel_forms(dataset: Dataset) -> list[PixelForm]:
+    mean, deviation = ([min(each / 255, 1) for each in own] for own in (dataset.mean, dataset.deviation))
+    channels = len(mean)
+    forms = [
+        PixelForm("divided by 255", [0] * channels, [1] * channels),
+        PixelForm("scaled to -1 to 1", [0.5] * channels, [0.5] * channels),
+        PixelForm("standardised with the dataset's mean and standard deviation", mean, deviation),
+    ]
+    if channels == 3:
+        forms.append(PixelForm("in BGR order", is_bgr=True))
+        forms.append(PixelForm("less their mean and in BGR order", mean[::-1], [1 / 255] * 3, is_bgr=True))
+    return forms
+
+
+def vet_network(inference: Inference, rows: np.ndarray, network: Network, stored: StoredNetwork, title: str) -> None:
+    """`network` is the `stored` one, as it fits the dataset. One that has trained on these examples fits them."""
+    split = inference.dataset.train
+    if len(rows) and not (stored.is_ours and are_among(split.checksums[rows], stored.seen_images(split)).mean() > 0.5):
+        Sample.of_classifiers(inference, rows, [inference.classifier(network)]).refuse_misread(stored, title)
 
 
 def put_best_first(
     inference: Inference, rows: np.ndarray, teacher: Teacher, kept: list[int] | None
 ) -> list[int] | None:
-    """Reorders all that `teacher` gives, by its scores or as a run has `kept` it. Returns None if it is not scored."""
-    if not (teacher.count > 1 and len(rows) and teacher.vetting and not teacher.vetting.trusted):
+    """Has `teacher` reorder itself, by its scores or as a run has `kept` it. Returns None if it cannot."""
+    if not (teacher.count > 1 and len(rows) and teacher.vetting and teacher.vetting.reorder):
         return None
     order = Sample.of_teacher(inference, rows, teacher).best_first() if kept is None else kept
-    if order == sorted(order):
-        return order
-    predict, models, shapes, vetting = teacher.predict, teacher.keras_models, teacher.feature_shapes, teacher.vetting
-    assert vetting
-    unfitted = vetting.unfitted
-
-    def ordered(items: Sequence[Any]) -> list[Any]:
-        return [items[place] for place in order]
-
-    def predict_in_order(*arguments: Any) -> TeacherOutputs:
-        outputs = predict(*arguments)
-        features = {name: ordered(each) for name, each in outputs.features.items()}
-        return TeacherOutputs(tf.gather(outputs.logits, order, axis=-1), features)
-
-    vars(teacher).update(
-        predict=predict_in_order,
-        keras_models=lambda: ordered(models()),
-        feature_shapes=lambda name: ordered(shapes(name)),
-        vetting=dataclasses.replace(vetting, titles=ordered(vetting.titles), unfitted=unfitted and ordered(unfitted)),
-    )
-    log.info("The teachers are used best first, in the order %s.", order)
+    if order != sorted(order):
+        teacher.vetting.reorder(order)
+        log.info("The teachers are used best first, in the order %s.", order)
     return order
+
+
+def teachers_classes_of(inference: Inference, rows: np.ndarray, teacher: Teacher) -> np.ndarray:
+    """For these examples of the training split, the top class of the teachers' mean logits."""
+    logits_of = _logits_of(teacher)
+    return _on_rows(inference, lambda *batch: logits_of(*batch).mean(-1).argmax(1), rows, "asking the teacher")
+
+
+def _logits_of(teacher: Teacher) -> Logits:
+    weights = [tf.constant(array) for array in teacher.weights]
+    # Run eagerly, Keras would hold every layer's output to the end.
+    predict = tf.function(lambda own, x, stored: teacher.predict(own, x, stored, ()).logits, autograph=False)
+
+    def logits(images: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        views, stored = tf.constant(images[:, None], tf.float32), tf.constant(teacher.read(batch))
+        found = predict(weights, views, stored).numpy()[:, 0]
+        for number, known in enumerate(teacher.vetting.unfitted if teacher.vetting else ()):
+            found[..., number] = [known.get(*each) for each in zip(batch, found[..., number], strict=True)]
+        return found
+
+    return logits
 
 
 def _on_rows(inference: Inference, function: Logits, rows: np.ndarray, title: str) -> np.ndarray:
@@ -178,23 +212,26 @@ def _wrong_values(logits: np.ndarray) -> str | None:
     return None
 
 
-def _wrong_order(guesses: Guesses, dataset: Dataset) -> str | None:
+def _wrong_order(guesses: Guesses, dataset: Dataset, advice: Callable[[np.ndarray], str]) -> str | None:
     if (order := guesses.order_as_text(dataset.class_names)) is not None:
         cause = "with the classes sorted as text (0, 1, 10, 11, 2, ...), as Keras and torchvision sort folders"
     elif (order := guesses.better_order()) is not None:
         cause = "with its classes in another order. The likely cause is folders that were sorted as text, or renamed"
     else:
         return None
-    accuracy = np.mean(guesses.top == order[guesses.labels])
-    example = ""
-    if len(order) <= MAX_LISTED_CLASSES:
-        example = (
-            f" On these images it fits {','.join(map(str, order))}. If its classes are already listed or matched by "
-            "name, those numbers are places in that list."
-        )
+    return f"but {np.mean(guesses.top == order[guesses.labels]):.1%} {cause}. {advice(order)}"
+
+
+def _teachers_order(order: np.ndarray) -> str:
+    advice = (
+        "For each of the dataset's classes, list the teacher's in teacher.classes, or make the bank again with that "
+        "list as --classes."
+    )
+    if len(order) > MAX_LISTED_CLASSES:
+        return advice
     return (
-        f"but {accuracy:.1%} {cause}. For each of the dataset's classes, list the teacher's in teacher.classes, or "
-        f"make the bank again with that list as --classes.{example}"
+        f"{advice} On these images it fits {','.join(map(str, order))}. If its classes are already listed or matched "
+        "by name, those numbers are places in that list."
     )
 
 

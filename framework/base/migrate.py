@@ -7,17 +7,19 @@ import contextlib
 import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .cache import cache_root
+from .checksums import pack_checksums
 from .errors import InputError
 from .files import digest, read_json
 from .secrets import without_secrets
-from .versions import CONFIG, DECISIONS, IDENTITY
+from .text import class_name
+from .versions import CONFIG, DECISIONS, IDENTITY, NETWORK
 
 Record = dict[str, Any]
 
@@ -38,7 +40,8 @@ GONE: dict[str, Record] = {
 # These related each micro-batch, as their `group_size` of 0 did later.
 RELATING = ("rkd", "pkt", "similarity", "dist", "mlkd")
 EARLIER_RELEASE = "the release of Stillhouse"
-READING_KEYS = ("image_size", "crop", "antialias", "bit_depth")
+# A network's name said that it has no head, or which network it was pruned from.
+_MARKS_IN_NAMES = re.compile(r"(?P<headless>_headless$)|_cut_from_(?P<cut_from>[0-9a-f]{8})")
 _FINGERPRINTS = {
     "the training data": "training_data",
     "the test data": "test_data",
@@ -53,7 +56,17 @@ def read_config(file: Path) -> Record:
     del config["format_version"]
     for section in _sections(config):
         _upgrade(section, "", config.get("micro_batch_size", 0))
+        if _ignored_its_size(section):
+            del section["image_size"]
     return config
+
+
+def _ignored_its_size(teacher: Record) -> bool:
+    """`image_size` acts only on hub models, and was ignored for any other network."""
+    are_files = not any(re.search(r"^hf://|config\.json$", str(each)) for each in teacher.get("sources") or ())
+    return (
+        teacher.get("name") in ("online", "replay") and are_files and teacher.get("image_size", "nearest") != "nearest"
+    )
 
 
 def read_identity(file: Path) -> Record:
@@ -111,6 +124,13 @@ def _from_third_version(record: Record, file: Path) -> Record:
     teachers_size = settings.get("teacher.image_size", "train" if settings.get("teacher.name") == "online" else None)
     for prefix in {key[: key.rfind(".") + 1] for key in settings}:
         at_default |= _upgrade(settings, prefix, settings.get("micro_batch_size", 0))
+
+    if _ignored_its_size(read_json(file.with_name("config.json")).get("teacher") or {}):
+        settings.pop("teacher.image_size", None)
+    with contextlib.suppress(InputError):
+        names = read_json(file.with_name("classes.json"))
+        if prints.get("class_names") == digest(names):
+            prints["class_names"] = digest(list(map(class_name, names)))
 
     has_custom_layers = any(name.startswith("custom layer") for name in record["code"])
     is_resized = teachers_size == "train" and "hf://" in str(settings.get("teacher.sources"))
@@ -189,9 +209,48 @@ def unrecorded_rows(config: Record, examples: int) -> tuple[np.ndarray, np.ndarr
     return np.delete(np.arange(examples), held_out)[: config["train_examples"] or None], held_out
 
 
-def unrecorded_reading(config: Record) -> Record:
-    """How a run without a reading.json read its images. A bit depth that it found for itself is unknown."""
-    return {key: value for key, value in config["dataset"].items() if key in READING_KEYS}
+def network_facts(name: str, facts: Mapping[str, Any], source: str | Path) -> tuple[str, Record]:
+    """A stored model's name without marks, and its record in today's format."""
+    known = dict(facts)
+    if NETWORK.version_of(known, Path(source)) < NETWORK.version:
+        known |= known.pop("reading", {}) | {"has_head": not known.pop("headless", False)}
+        if "trained_on" in known:
+            known["trained_on"] = pack_checksums(np.frombuffer(bytes.fromhex(known["trained_on"]), "<u8"))
+        for mark in _MARKS_IN_NAMES.finditer(name):
+            known |= {"has_head": False} if mark["headless"] else {"cut_from": mark["cut_from"]}
+    return without_marks(name), known
+
+
+def without_marks(name: str) -> str:
+    """The name of a model, or the path of a variable, which may begin with its model's."""
+    return _MARKS_IN_NAMES.sub("", name)
+
+
+def unrecorded_network(run: Path) -> Record:
+    """The record of the network of a run that has no network.json. A bit depth that it found may be unknown."""
+    config, seen = read_config(run / "config.json"), run / "trained_on.npy"
+    keys = ("image_size", "crop", "antialias", "bit_depth", "pixel_range")
+    facts = {key: value for key, value in config["dataset"].items() if key in keys}
+    facts |= read_json(run / "reading.json") if (run / "reading.json").is_file() else {}
+    if config.get("labels_per_class") or config.get("label_noise"):
+        facts["label_seed"] = config["seed"] if config.get("label_seed") is None else config["label_seed"]
+    if seen.is_file():
+        try:
+            facts["trained_on"] = pack_checksums(np.load(seen))
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{seen} is damaged ({error}). Restore it from a copy.") from None
+    if (run / "architecture.json").is_file():
+        name = read_json(run / "architecture.json")["config"]["name"]
+        facts["cut_from"] = network_facts(name, {}, run)[1].get("cut_from")
+    return NETWORK.stamp(facts)
+
+
+def images_of_bank(header: Record, checksums: np.ndarray) -> str:
+    """The first format had a bit for each of the training images, whose `checksums` these are."""
+    if header["format_version"] > 1:
+        return header["trained_on"]
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(header.get("trained_on", "")), np.uint8))
+    return pack_checksums(checksums[bits.nonzero()[0]])
 
 
 def _upgrade(values: Record, prefix: str, micro_batch_size: int) -> set[str]:

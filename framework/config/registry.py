@@ -14,7 +14,7 @@ from .sources import Namespace, Source, bytecode_digest, helpers_of, home_of, so
 # What a factory of each kind may ask for, by the names of its ordinary parameters.
 PROVIDED: dict[str, tuple[str, ...]] = {
     "dataset": ("given",),
-    "sampler": ("dataset", "plan", "rows"),
+    "sampler": ("dataset", "loss", "plan", "rows"),
     "augmentation": ("dataset", "plan"),
     "mix": ("dataset",),
     "model": ("dataset", "given", "initial", "rows", "teacher"),

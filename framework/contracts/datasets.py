@@ -1,11 +1,10 @@
 """The dataset contract: examples by stable index. Order, sharding and resume are the engine's business."""
 
 import hashlib
-import re
-import unicodedata
+import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +19,11 @@ from ..base.files import digest
 from .arrays import UNLABELLED, checked_images, checked_labels
 
 MAX_CLASSES = 100_000
+# A few images that are copied, rotated or clipped change no score. Above this share they count.
+STRAY_SHARE = 0.01
+
+ChannelOrder = Literal["rgb", "bgr"]
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 class Split(ABC):
@@ -61,6 +65,11 @@ class Split(ABC):
         """Where an example is stored, for error messages."""
         return f"example {index}"
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether any example has one."""
+        return bool(np.any(self.labels != UNLABELLED))
+
     def labelled(self, rows: np.ndarray) -> np.ndarray:
         """Those of the `rows` that have a label."""
         return rows[self.labels[rows] != UNLABELLED]
@@ -86,7 +95,7 @@ class ArraySplit(Split):
 
     `pixel_range` gives the values of black and white, and `axes` the order of the axes, such as "nchw". Without them
     the images must be [n, height, width, channels] from 0 to 255. Those that may be otherwise, such as floats up
-    to 2, are refused.
+    to 2, are refused. Images with the `channel_order` "bgr", as OpenCV reads them, are turned into RGB.
     """
 
     def __init__(
@@ -96,9 +105,15 @@ class ArraySplit(Split):
         source: str = "the dataset",
         pixel_range: tuple[float, float] | None = None,
         axes: str = "",
+        channel_order: ChannelOrder = "rgb",
     ) -> None:
-        self.source = source
+        self.source, self.channel_order = source, channel_order
+        self.pixel_range = (0.0, 1.0) if np.asarray(images).dtype == bool else pixel_range
         self.images = checked_images(np.asarray(images), source, pixel_range, axes)
+        if channel_order == "bgr":
+            if self.images.shape[-1] != 3:
+                raise InputError(f"{source} has {self.images.shape[-1]} channel(s), and BGR has 3. Leave that out.")
+            self.images = np.ascontiguousarray(self.images[..., ::-1])
         self.labels = checked_labels(np.asarray(labels), source)
         if len(self.images) != len(self.labels):
             raise InputError(
@@ -122,7 +137,7 @@ class ArraySplit(Split):
 
 
 class Reading(NamedTuple):
-    """How image files become pixels. A run records it, and reads other files in the same way."""
+    """How stored images become RGB pixels from 0 to 255. A run records it, and reads other images in the same way."""
 
     # The centre that is seen without augmentation, as a share of the largest window of the view's shape.
     crop: float | Literal["whole"] = 0.875
@@ -130,13 +145,18 @@ class Reading(NamedTuple):
     antialias: bool = True
     # The bits in use, if there are images with samples of 16.
     bit_depth: int | None = None
+    interpolation: Interpolation = "bilinear"
+    # Of images that are stored as arrays: the values of black and white, and the order of the channels.
+    pixel_range: tuple[float, float] = (0.0, 255.0)
+    channel_order: ChannelOrder = "rgb"
 
 
 @dataclass(frozen=True)
 class Dataset:
     """The splits, and what a model must know about them. `mean` and `deviation` are per channel, on 0 to 255.
 
-    `test` is the split whose metrics are reported. A `validation` split chooses the best epoch.
+    `test` is the split whose metrics are reported. A `validation` split picks the best epoch. A dataset without any
+    label may have no `class_names`, and a run then takes its teacher's.
     """
 
     train: Split
@@ -160,7 +180,7 @@ class Dataset:
                 continue
             if len(split) == 0:
                 raise InputError(f"the dataset's {name} split is empty. Check the dataset's path and files.")
-            lowest = UNLABELLED if name == "training" else 0
+            lowest = UNLABELLED if name == "training" or not (split.has_labels or self.train.has_labels) else 0
             if len(wrong := np.flatnonzero((split.labels < lowest) | (split.labels >= self.classes))):
                 raise InputError(
                     f"{split.describe(int(wrong[0]))} has the label {split.labels[wrong[0]]}, out of the range 0 to "
@@ -189,22 +209,26 @@ class Dataset:
                     f"{train.images.shape[1:]}. Give both splits one shape."
                 )
         if class_names is None:
-            class_names = [str(label) for label in range(count_classes(train))]
+            counted = train if train.has_labels else test
+            class_names = [str(label) for label in range(count_classes(counted.labels, counted.describe))]
         # An even sample of about ten million values settles these to the decimal that is kept.
         pixels = train.images[:: 1 + train.images.size // 10_000_000].reshape(-1, channels).astype(np.float64)
         mean, deviation = pixels.mean(0).round(1), np.maximum(pixels.std(0).round(1), 1.0)
-        shape = (height, width, channels)
-        return cls(train, test, tuple(class_names), shape, tuple(mean.tolist()), tuple(deviation.tolist()), validation)
+        facts = tuple(class_names), (height, width, channels), tuple(mean.tolist()), tuple(deviation.tolist())
+        reading = Reading(pixel_range=train.pixel_range or Reading().pixel_range, channel_order=train.channel_order)
+        remedy = "Remove them. The dataset npz does that with dataset.drop_copies=true."
+        copies = [each for split in (test, validation) if split for each in copied_images(split, train, remedy)]
+        return cls(train, test, *facts, validation, tuple(copies), reading)
 
 
-def other_labels(seeds: Sequence[int], dataset: Dataset, title: str) -> str | None:
-    """The objection to what has learned from the labels that other `seeds` have kept or changed."""
-    if dataset.label_seed is None or not (others := set(seeds) - {dataset.label_seed}):
-        return None
-    return (
-        f"{title} has learned from the labels that the seed {min(others)} kept or changed, and would pass on labels "
-        f"that this run must not have. Set label_seed={min(others)}, or train it again with this run's labels."
-    )
+def other_labels(seeds: Sequence[int | None], dataset: Dataset, title: str) -> list[str]:
+    """The objections to what has learned from the labels that other `seeds` have kept or changed."""
+    return [
+        f"{title} has learned from the labels that the seed {seed} kept or changed, and would pass on labels that "
+        f"this run must not have. Set label_seed={seed}, or train it again with this run's labels."
+        for seed in seeds
+        if dataset.label_seed is not None and seed not in (None, dataset.label_seed)
+    ]
 
 
 def _checksums(images: np.ndarray) -> np.ndarray:
@@ -214,20 +238,18 @@ def _checksums(images: np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.sha256(each.tobytes()).digest()[:8] for each in images), "<u8")
 
 
-def count_classes(split: Split, first_label: int = 0) -> int:
-    """The largest training label plus one. A label far beyond the rest is taken for a mistake, not for many classes.
+def count_classes(labels: np.ndarray, describe: Callable[[int], str], first_label: int = 0) -> int:
+    """The largest label plus one. A label far beyond the rest is taken for a mistake, not for many classes.
 
     `first_label` is what was taken off the stored labels, so that a message quotes them as stored.
     """
-    labels = split.labels
-    present = np.unique(labels[labels >= 0])
-    if not len(present):
-        raise InputError("no training example has a label, so the classes cannot be counted. Set dataset.classes.")
+    if not len(present := np.unique(labels[labels >= 0])):
+        return 0
     count = int(present[-1]) + 1
     below = int(present[-2]) + 1 if len(present) > 1 else 0
     if count > MAX_CLASSES or (count > len(present) + 1 and below == len(present) - 1 and count > 1.5 * below):
         raise InputError(
-            f"{split.describe(int(labels.argmax()))} has the label {count - 1 + first_label}, far out of the range "
+            f"{describe(int(labels.argmax()))} has the label {count - 1 + first_label}, far out of the range "
             f"of the others, which end at {below - 1 + first_label}. Correct it, or set dataset.classes."
         )
     if len(present) < count:
@@ -235,7 +257,18 @@ def count_classes(split: Split, first_label: int = 0) -> int:
     return count
 
 
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """The sort key of class names and file names: 9 comes before 10."""
-    pieces = re.split(r"([0-9]+)", unicodedata.normalize("NFC", name))
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], name
+def copied_images(split: Split, train: Split, remedy: str) -> tuple[str, ...]:
+    """The objection to an evaluation split that has more copies of training images than chance explains."""
+    copies, allowed = np.isin(split.checksums, train.checksums), STRAY_SHARE * len(split)
+    if not train.encoded:
+        # Small images repeat by nature: a new one is a copy about as often as a training image has one.
+        counts = np.unique(train.checksums, return_counts=True)[1]
+        expected = len(split) * (1 - np.sum(counts == 1) / len(train))
+        spread = 1 + 2 * len(split) / len(train)  # That share is itself an estimate, from pairs of images.
+        allowed = max(math.ceil(allowed), expected + 5 * math.sqrt(expected * (1 - expected / len(split)) * spread))
+    if copies.sum() <= allowed:
+        return ()
+    count = f"{copies.sum()} of the {len(split)} images of '{split.name or 'test'}' are copies of training images"
+    if copies.all():
+        return (f"{count}, so nothing is left to score. Give other images, or remove the split and set a holdout.",)
+    return (f"{count}, such as {split.describe(int(copies.argmax())).rstrip(',')}. {remedy}",)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import keras
 import numpy as np
@@ -24,19 +24,24 @@ class TeacherOutputs:
 
 @dataclass(frozen=True)
 class Vetting:
-    """Asks the engine to score each teacher on training images, to refuse a wrong one, and to put the best first."""
+    """Asks the engine to score each teacher on training images, and to refuse a wrong one."""
 
     # What messages call each teacher.
     titles: Sequence[str]
     _: KW_ONLY
     # Whether the logits come from the views, so that another normalisation of those can be tried.
     sees_images: bool = False
-    # Further reasons to refuse, as whole sentences with their remedies.
-    objections: Sequence[str] = ()
+    # Given the teachers' numbers with the best first, it makes the teacher give everything in that order.
+    reorder: Callable[[Sequence[int]], None] | None = None
     # Teachers that are trained on this very data keep their order, and are scored after `prepare`, not before.
     trusted: bool = False
     # For each teacher, by row: cross-validated logits, which are scored in place of those that it was fitted to give.
     unfitted: Sequence[Mapping[int, np.ndarray]] = ()
+
+    def in_order(self, order: Sequence[int]) -> "Vetting":
+        """For the teachers after a call of `reorder`."""
+        unfitted = [self.unfitted[number] for number in order] if self.unfitted else ()
+        return replace(self, titles=[self.titles[number] for number in order], unfitted=unfitted)
 
 
 class Teacher(ABC):
@@ -54,6 +59,8 @@ class Teacher(ABC):
     weights: Sequence[np.ndarray] = ()
     # None leaves the teachers unscored.
     vetting: Vetting | None = None
+    # Reasons to refuse it whatever it scores, as whole sentences with their remedies.
+    objections: Sequence[str] = ()
     # The `Split.checksums` of the images that it is known to have trained on. No student is scored on those.
     trained_on: np.ndarray = np.zeros(0, np.uint64)
 

@@ -16,7 +16,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..base import migrate
 from ..base.cache import cached
+from ..base.checksums import NO_IMAGES, pack_checksums, unpack_checksums
 from ..base.console import progress
 from ..base.errors import InputError
 from ..base.files import digest, local_path, read_json, write_json
@@ -26,7 +28,7 @@ from ..contracts.datasets import other_labels
 from .guesses import STRETCH_ROWS, Guesses
 
 MAGIC = b"STILLHOUSE-BANK\n"
-PIECE_BYTES = 32 << 20
+PIECE_BYTES, MAX_TRAILER_BYTES = 32 << 20, 256 << 20
 _ENDING = struct.Struct(f"<Q{len(MAGIC)}s")
 
 
@@ -39,8 +41,8 @@ def npy_header(shape: tuple[int, int, int], dtype: str) -> bytes:
 def trailer(
     dataset: Dataset, logits_sha256: str, teachers: list[str], trained_on: np.ndarray, label_seeds: list[int]
 ) -> bytes:
-    """It has a bit for each row, which is set if a teacher is known to have trained on that image."""
-    seen = np.packbits(np.isin(dataset.train.checksums, trained_on)).tobytes().hex() if len(trained_on) else ""
+    """`trained_on` has the checksums of the images that any teacher is known to have trained on."""
+    seen = pack_checksums(trained_on)
     fields = {"dataset": dataset.train.fingerprint, "logits_sha256": logits_sha256, "teachers": teachers}
     text = json.dumps(BANK.stamp(fields | {"trained_on": seen, "label_seeds": label_seeds})).encode()
     return text + _ENDING.pack(len(text), MAGIC)
@@ -72,7 +74,7 @@ class Bank:
         if self._header and self._header["dataset"] != dataset.train.fingerprint:
             raise self._refusal("was made for another dataset, or for this one in another order")
         # To the labels that its teachers have learned from.
-        self.objection = other_labels((self._header or {}).get("label_seeds", ()), dataset, f"the bank {path}")
+        self.objections = other_labels((self._header or {}).get("label_seeds", ()), dataset, f"the bank {path}")
         self.count: int = self._logits.shape[2]
         if scan:
             self.fingerprint = self._cached_scan()
@@ -83,7 +85,12 @@ class Bank:
     @property
     def trained_on(self) -> np.ndarray:
         """The checksums of the images that its teachers are known to have trained on."""
-        return self._dataset.train.checksums[self._header["seen"] if self._header else []]
+        if not self._header:
+            return NO_IMAGES
+        try:
+            return unpack_checksums(migrate.images_of_bank(self._header, self._dataset.train.checksums))
+        except (ValueError, LookupError, TypeError):
+            raise self._refusal("has a damaged ending") from None
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(self._logits[indices], np.float32)
@@ -141,7 +148,7 @@ def _open(path: Path, access: int = mmap.MADV_RANDOM) -> tuple[np.ndarray, dict[
             raise ValueError(f"it holds {logits.dtype} of shape {logits.shape}")
         with path.open("rb") as file:
             file.seek(logits.offset + logits.nbytes)
-            header = _parse_trailer(file.read((1 << 20) + len(logits) // 4))
+            header = _parse_trailer(file.read(MAX_TRAILER_BYTES))
     except Exception as error:  # NumPy's parser of headers can raise nearly anything.
         raise InputError(
             f"the bank {path} is truncated, or not a .npy of floats [examples, classes, teachers] ({error}). "
@@ -160,8 +167,6 @@ def _parse_trailer(rest: bytes) -> dict[str, Any] | None:
     if ending != _ENDING.pack(len(text), MAGIC):
         raise ValueError("its ending is damaged")
     header = json.loads(text)
-    seen = np.unpackbits(np.frombuffer(bytes.fromhex(header.get("trained_on", "")), np.uint8))
-    return {key: header[key] for key in ("format_version", "dataset", "logits_sha256")} | {
-        "seen": seen.nonzero()[0],
-        "label_seeds": header.get("label_seeds", []),
-    }
+    if not header.keys() >= {"format_version", "dataset", "logits_sha256"}:
+        raise ValueError("its ending is damaged")
+    return header

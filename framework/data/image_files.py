@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from ..base.console import log, progress
 from ..base.errors import InputError
 from ..base.files import local_path
-from ..contracts.datasets import natural_order
+from ..base.text import composed, natural_order
 
 # A file with one of these endings is meant as an image, so it is an error, never passed over, if it cannot be read.
 IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|bmp|webp|gif|tiff?|hei[cf]|avif|p[bgp]m)$", re.IGNORECASE)
@@ -52,11 +51,6 @@ def list_images(folder: str | Path) -> Listing:
     if passed_over:
         log.info("%s: passing over %d file(s) that are hidden or are not images.", folder, passed_over)
     return listing
-
-
-def composed(name: str) -> str:
-    """The name in Unicode's composed form. macOS decomposes accents where other systems do not."""
-    return unicodedata.normalize("NFC", name)
 
 
 def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from ..base.errors import InputError
 from ..base.scopes import MACHINE_DEPENDENT
 from ..contracts import Dataset, Reading, Split
+from ..contracts.datasets import Interpolation
 from ..contracts.views import as_bytes
 from . import pixels
 from .jpeg import is_garbled
@@ -47,7 +48,11 @@ def image_size(image: tf.Tensor) -> tf.Tensor:
 
 
 def decode_window(
-    image: tf.Tensor, window: tf.Tensor, shape: tuple[int, int, int], antialias: bool = True
+    image: tf.Tensor,
+    window: tf.Tensor,
+    shape: tuple[int, int, int],
+    antialias: bool = True,
+    interpolation: Interpolation = "bilinear",
 ) -> tf.Tensor:
     """The `window` [top, left, height, width] of an encoded image, resized to `shape`, as float32."""
 
@@ -55,6 +60,9 @@ def decode_window(
         return tf.image.crop_to_bounding_box(tf.io.decode_png(image, shape[2]), *tf.unstack(window, 4))
 
     cut = tf.cond(_is_jpeg(image), lambda: tf.io.decode_and_crop_jpeg(image, window, shape[2]), from_png)
+    if interpolation == "bicubic":
+        resized = _averaged(cut, shape, "bicubic") if antialias else tf.image.resize(cut, shape[:2], "bicubic")
+        return tf.ensure_shape(tf.clip_by_value(resized, 0, 255), shape)
     averages = antialias & tf.reduce_any(window[2:] > shape[:2])  # It is slower, and changes nothing in an enlargement.
     return tf.ensure_shape(
         tf.cond(averages, lambda: _averaged(cut, shape), lambda: tf.image.resize(cut, shape[:2])), shape
@@ -94,7 +102,7 @@ def centre_crop(
         return tf.concat([(size - extent) // 2, extent], 0)
 
     def crop(image: tf.Tensor) -> tf.Tensor:
-        view = decode_window(image, window_in(image_size(image)), shape, reading.antialias)
+        view = decode_window(image, window_in(image_size(image)), shape, reading.antialias, reading.interpolation)
         return as_bytes(view, image) if rounded else view
 
     return tf.cast(map_images(crop, images), tf.float32)
@@ -178,7 +186,7 @@ def inspect_image(image: bytes, thorough: bool = True) -> ImageFacts:
     return facts
 
 
-def _averaged(image: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
+def _averaged(image: tf.Tensor, shape: tuple[int, int, int], method: Interpolation = "bilinear") -> tf.Tensor:
     """The values of `tf.image.resize` with `antialias`, several times faster.
 
     Its kernel is vectorised over the channels, and three are too few. So each axis is resized alone, as a strip of
@@ -187,10 +195,10 @@ def _averaged(image: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
     (height, width, channels), old = shape, tf.shape(image)
 
     def as_row(lines: tf.Tensor, count: int) -> tf.Tensor:
-        return tf.image.resize(lines[None], (1, count), antialias=True)[0]
+        return tf.image.resize(lines[None], (1, count), method, antialias=True)[0]
 
     def as_column(lines: tf.Tensor, count: int) -> tf.Tensor:
-        return tf.image.resize(lines[:, None], (count, 1), antialias=True)[:, 0]
+        return tf.image.resize(lines[:, None], (count, 1), method, antialias=True)[:, 0]
 
     def transposed(matrix: tf.Tensor) -> tf.Tensor:
         # oneDNN takes over `tf.transpose`. It ignores a limit on threads, and compiles a kernel for each shape.

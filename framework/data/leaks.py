@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
+from ..base.checksums import are_among
 from ..base.console import log
 from ..base.errors import InputError
 from ..contracts import Dataset, Split
+from ..contracts.datasets import STRAY_SHARE
 from .subsets import HeldOut, Rows, Subset
-
-# Small images repeat by nature, and so few change no score.
-STRAY_SHARE = 0.01
 
 
 def describe_splits(dataset: Dataset, validation: Split | None, rows: Rows) -> dict[str, dict[str, object]]:
@@ -42,7 +41,8 @@ def refuse_seen(title: str, seen: np.ndarray, dataset: Dataset, validation: Spli
     for role, split in (("test", dataset.test), ("validation", validation)) if len(seen) else ():
         if split:
             own = dataset.train.checksums[rows.train if isinstance(split, HeldOut) else slice(None)]
-            if (count := np.isin(split.checksums, np.setdiff1d(seen, own)).sum()) > math.ceil(STRAY_SHARE * len(split)):
+            count = np.sum(are_among(split.checksums, seen) & ~np.isin(split.checksums, own))
+            if count > math.ceil(STRAY_SHARE * len(split)):
                 raise InputError(
                     f"{title} has trained on {count} of the {len(split)} images of the split '{split.name or role}', "
                     "so a score there would be too high. Use the holdout and the splits that it was trained with, or "

@@ -11,6 +11,9 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..contracts.datasets import UNLABELLED, Dataset, NoSplit, Split
 
+# Of a dataset that has no label at all, this share is held out by default, to compare the student with its teacher.
+UNLABELLED_HOLDOUT = 0.1
+
 
 class Rows(NamedTuple):
     """Rows keep their numbers in the whole split, so one bank serves every subset."""
@@ -19,9 +22,13 @@ class Rows(NamedTuple):
     held_out: np.ndarray
 
 
-def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
+def choose_rows(split: Split, holdout: float, train_examples: int, has_test_labels: bool = True) -> Rows:
     """Holds out a fraction or a count, the same images for every seed, then takes one share of every class."""
-    held_out = _held_out_rows(split, holdout)
+    candidates = np.arange(len(split))
+    if split.has_labels or has_test_labels:
+        held_out = _held_out_rows(split, split.labelled(candidates), holdout)
+    else:
+        held_out = _held_out_rows(split, candidates, holdout or UNLABELLED_HOLDOUT)
     rest = np.delete(np.arange(len(split)), held_out)
     if len(held_out):  # A pool of unlabelled images often has the labelled ones again.
         is_copy = np.isin(split.checksums[rest], split.checksums[held_out])
@@ -34,7 +41,7 @@ def choose_rows(split: Split, holdout: float, train_examples: int) -> Rows:
 
 
 def lacks_test_split(dataset: Dataset) -> bool:
-    return isinstance(dataset.test, NoSplit | HeldOut)
+    return isinstance(dataset.test, HeldOut) or not dataset.test.has_labels
 
 
 def with_test_split(dataset: Dataset, held_out: np.ndarray) -> Dataset:
@@ -89,17 +96,17 @@ def _ranks(labels: np.ndarray) -> np.ndarray:
     return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[np.argsort(order)]
 
 
-def _held_out_rows(split: Split, holdout: float) -> np.ndarray:
+def _held_out_rows(split: Split, rows: np.ndarray, holdout: float) -> np.ndarray:
     """An image's own checksum decides, so that adding or moving images takes none from training to the holdout."""
     if not holdout:
         return np.zeros(0, np.int64)
     if holdout >= 1 and holdout % 1:
         raise InputError(f"holdout is {holdout}. Give a fraction below 1, or a whole number of examples.")
-    rows = split.labelled(np.arange(len(split)))
     count = int(np.sum(split.checksums[rows] < holdout * 2.0**64) if holdout < 1 else holdout)
     if not 0 < count < len(split) or count > len(rows):
         raise InputError(
-            f"holdout={holdout:g} is {count} of the {len(rows)} labelled training examples. Leave some on each side."
+            f"holdout={holdout:g} is {count} of the {len(rows)} training examples that can be held out. Set a holdout "
+            "that leaves some on each side."
         )
     return np.sort(rows[np.argsort(split.checksums[rows], kind="stable")[:count]])
 

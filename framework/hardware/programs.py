@@ -16,11 +16,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..base.cache import cache_root, cached
+from ..base.cache import CacheEntry
 from ..base.calls import LeanFunction
 from ..base.console import log
 from ..base.errors import StillhouseError
-from ..base.files import digest, file_digest
+from ..base.files import digest
 from ..base.private_apis import Caller, flat_caller, is_deterministic, register_function
 from ..base.xla_flags import programs_folder
 from .processor import cpu_fields, describe_processor
@@ -99,34 +99,29 @@ def _remove_counters(definition: Any) -> None:
 @contextlib.contextmanager
 def _through_cache(key: str) -> Iterator[None]:
     """Lends TensorFlow the programs that are stored under `key`, or stores those that the block compiles."""
-    own, entry = programs_folder(), cache_root() / KIND / key
+    own, entry = programs_folder(), CacheEntry(KIND, key)
     own.mkdir(mode=0o700, exist_ok=True)
-    was_stored, earlier = _is_whole(entry), set(own.glob("*.pb"))
-    for file in entry.glob("*.pb") if was_stored else ():
-        (own / file.name.partition("-")[2]).symlink_to(file)
+    was_stored, earlier = entry.is_whole(), set(own.glob("*.pb"))
+    for file in entry.folder.glob("*.pb") if was_stored else ():
+        (own / file.name).symlink_to(file)
     try:
         yield
         if not was_stored and (compiled := set(own.glob("*.pb")) - earlier):
-            _store(key, compiled)
+            _store(entry, compiled)
     finally:
         for file in own.glob("*.pb"):
             file.unlink()
 
 
-def _store(key: str, files: set[Path]) -> None:
+def _store(entry: CacheEntry, files: set[Path]) -> None:
     def build(folder: Path) -> None:
         for file in files:
-            shutil.copyfile(file, folder / f"{file_digest(file)}-{file.name}")
+            shutil.copyfile(file, folder / file.name)
 
     try:
-        cached(KIND, key, build, _is_whole)
+        entry.get(build)
     except StillhouseError as error:
         log.warning("The compiled program is not kept, so the next run compiles it again: %s", error)
-
-
-def _is_whole(entry: Path) -> bool:
-    files = list(entry.glob("*.pb"))
-    return bool(files) and all(file.name.startswith(file_digest(file)) for file in files)
 
 
 @functools.cache

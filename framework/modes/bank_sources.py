@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,11 +13,12 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
-from ..storage.fitting import Classes, TeacherNetwork, teachers_classes
-from ..storage.model_files import refuse_probabilities
+from ..nets.outputs import refuse_probabilities
+from ..storage.fitting import ClassList, TeacherNetwork, teachers_classes
+from ..storage.stored_network import StoredNetwork
 
 # A function gets float32 RGB pixels [images, height, width, channels] from 0 to 255, as a NumPy array.
-BankSource = str | Path | Callable[[np.ndarray], Any]
+BankSource = str | Path | StoredNetwork | Callable[[np.ndarray], Any]
 # A function is known by its logits for this many of the first images.
 TELLING_IMAGES = 8
 # Batches are prepared on several threads, and two functions may share a model.
@@ -27,13 +29,13 @@ class Loaded(NamedTuple):
     classifier: Classifier
     fingerprint: str
     title: str
-    objection: str | None = None
+    objections: Sequence[str] = ()
     trained_on: np.ndarray = np.zeros(0, np.uint64)
-    label_seeds: Sequence[int] = ()
+    label_seed: int | None = None
 
 
-def load_source(inference: Inference, source: BankSource, classes: Classes) -> Loaded:
-    if callable(source):
+def load_source(inference: Inference, source: BankSource, classes: ClassList) -> Loaded:
+    if callable(source) and not (isinstance(source, keras.Model) and StoredNetwork.of(source)):
         return _from_function(inference, source, classes)
     teacher = TeacherNetwork(source, inference.dataset, classes)
     plain = inference.classifier(teacher.network)
@@ -42,11 +44,11 @@ def load_source(inference: Inference, source: BankSource, classes: Classes) -> L
         return np.asarray(teacher.classes.select(plain(teacher.resize(images), device)))
 
     return Loaded(
-        classify, teacher.fingerprint, teacher.title, teacher.objection, teacher.trained_on, teacher.label_seeds
+        classify, teacher.fingerprint, teacher.title, teacher.objections, teacher.trained_on, teacher.stored.label_seed
     )
 
 
-def _from_function(inference: Inference, function: Callable[[np.ndarray], Any], classes: Classes) -> Loaded:
+def _from_function(inference: Inference, function: Callable[[np.ndarray], Any], classes: ClassList) -> Loaded:
     title, split = f"the function {getattr(function, '__name__', type(function).__name__)}", inference.dataset.train
 
     def call(images: tf.Tensor) -> np.ndarray:

@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
-from ..assembly.vetting import vet_pixels
+from ..assembly.vetting import vet_network
 from ..base.console import progress
 from ..base.errors import InputError
 from ..base.files import local_path
-from ..contracts import ArraySplit, Dataset, Reading, Split
+from ..base.text import class_name
+from ..contracts import ArraySplit, Dataset, Split
 from ..data.image_files import read_image_file
 from ..data.images import inspect_image
 from ..engine.inference import Inference
@@ -20,9 +20,11 @@ from ..hardware.cluster import join_cluster
 from ..hardware.devices import configure_kernels
 from ..nets.class_names import check_count
 from ..nets.network import Network
+from ..nets.outputs import count_outputs
 from ..nets.resizing import input_shape
-from ..storage.model_files import count_outputs, load_network
+from ..storage.loading import load_stored
 from ..storage.rebuilding import at_size
+from ..storage.stored_network import StoredNetwork
 
 
 class Predictor:
@@ -34,24 +36,22 @@ class Predictor:
 
     def __init__(
         self,
-        source: str | Path,
+        source: str | Path | StoredNetwork,
         image_size: int | Sequence[int] | None = None,
         batch_size: int = 64,
         bit_depth: int | None = None,
     ) -> None:
-        self._title, self._cluster, self._batch_size = str(source), join_cluster(0, 600.0), batch_size
+        self._cluster, self._batch_size = join_cluster(0, 600.0), batch_size
         configure_kernels(deterministic=True)
-        model = load_network(source)
-        recorded: dict[str, Any] = dict(model.reading) | ({"bit_depth": bit_depth} if bit_depth else {})
-        height, width = np.resize(image_size or recorded.get("image_size", 0), 2).tolist()
-        self._reading = Reading(**{key: recorded[key] for key in Reading._fields if recorded.get(key) is not None})
-        self._is_ours = model.origin.is_ours
-        names, own = model.class_names, input_shape(model, (height, width, 3))
+        self._stored = stored = source if isinstance(source, StoredNetwork) else load_stored(source)
+        stored.refuse_headless()
+        source, model, names = stored.source, stored.model, stored.class_names
+        height, width = np.resize(image_size or stored.image_size or 0, 2).tolist()
+        self._reading = stored.reading._replace(bit_depth=bit_depth or stored.reading.bit_depth)
+        own = input_shape(model, (height, width, 3))
         self._shape = (height, width, own[2]) if image_size else own
         if not all(self._shape):
             raise InputError(f"{source} does not say what size of image it takes. Pass --image_size.")
-        if self._shape[2] not in (1, 3):
-            raise InputError(f"{source} takes images of shape {own}, but image files have 1 or 3 channels.")
         model = model if own == self._shape else at_size(model, self._shape, str(source))
         count = max(count_outputs(model, self._shape, str(source)), 2)
         check_count(names, count, source)
@@ -63,11 +63,15 @@ class Predictor:
         self._network = Network(model)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        """The probabilities [images, classes] for an array [images, height, width, channels] of pixels from 0 to 255.
+        """The probabilities [images, classes] for an array [images, height, width, channels].
 
-        Images of another size than the network's are resized as a whole, without a crop.
+        Its pixels are RGB from 0 to 255, or as those of the arrays that the network was trained on. Images of another
+        size than the network's are resized as a whole, without a crop.
         """
-        split = ArraySplit(images, np.zeros(len(images), np.int64), "the array")
+        reading, labels = self._reading, np.zeros(len(images), np.int64)
+        pixel_range = None if reading.pixel_range == (0, 255) else reading.pixel_range
+        axes = "nhwc" if np.shape(images)[1:] == self._shape else ""
+        split = ArraySplit(images, labels, "the array", pixel_range, axes, reading.channel_order)
         if split.images.shape[-1] not in (1, self._shape[2]):
             raise InputError(
                 f"the array has {split.images.shape[-1]} channels, but the network takes {self._shape[2]}."
@@ -76,14 +80,18 @@ class Predictor:
 
     def probabilities(self, files: Sequence[str | Path]) -> Iterator[tuple[Path, np.ndarray]]:
         """Each file with the probability of each class. Files in folders named as classes first check the network."""
+        if self._shape[2] not in (1, 3):
+            raise InputError(
+                f"{self._stored.source} takes images of shape {self._shape}, but image files have 1 or 3 channels."
+            )
         paths = list(map(local_path, files))
         split = _Files(paths, self._reading.bit_depth)
         numbers = {name: number for number, name in enumerate(self.class_names)}
-        labels = np.array([numbers.get(path.parent.name, -1) for path in paths])
+        labels = np.array([numbers.get(class_name(path.parent.name), -1) for path in paths])
         split.labels = labels.clip(0)
         inference = self._inference(split)
-        if len(set(labels[labels >= 0])) > 1 and not self._is_ours:
-            vet_pixels(inference, np.flatnonzero(labels >= 0), self._network, self._title)
+        if len(set(labels[labels >= 0])) > 1 and not self._stored.is_ours:
+            vet_network(inference, np.flatnonzero(labels >= 0), self._network, self._stored, str(self._stored.source))
         for index, probabilities in self._probabilities(inference, split):
             yield paths[index], probabilities
 

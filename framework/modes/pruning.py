@@ -21,7 +21,7 @@ from ..config.sources import INSTALL_ROOT, syntax_digest
 from ..contracts import Pruner
 from ..data.subsets import Subset, per_class, spread
 from ..nets.network import Network
-from ..pruning.cutting import with_channels
+from ..pruning.cutting import shapes_digest, with_channels
 from ..pruning.groups import Groups
 from ..pruning.search import SearchState
 from ..run.finding import Kind
@@ -31,7 +31,7 @@ from ..storage.checkpoints import Checkpoint, Progress
 from ..storage.identity.code import Code
 from ..storage.identity.networks import network_digest
 from ..storage.identity.record import Identity, automatic_keys, settings_of
-from ..storage.model_files import load_network
+from ..storage.loading import load_stored
 from ..storage.run_folder import RunFolder
 from .search_results import write_results
 from .training import Training
@@ -132,7 +132,12 @@ class Pruning(Job):
 
     def work(self, run: OpenRun, stop_at_step: int | None) -> dict[str, Any]:
         experiment, pruner, groups, folder = self._experiment, self._pruner, self._groups, run.folder
-        checkpoint, original = run.start({folder.search_file: ""}), experiment.student.arrays()
+        student = experiment.student_as_stored()
+        cut_from = student.cut_from or shapes_digest([each.shape for each in student.model.weights])
+        checkpoint, original = (
+            run.start(student.with_changes(cut_from=cut_from), {folder.search_file: ""}),
+            experiment.student.arrays(),
+        )
         started = time.monotonic() - (checkpoint.progress.train_seconds if checkpoint else 0)
         judging = _judging_rows(experiment, pruner)
         if checkpoint:
@@ -200,5 +205,5 @@ def _warmed_up(experiment: Experiment, pruner: Pruner, folder: RunFolder) -> Arr
     if not pruner.warmup_per_class:
         return experiment.student.arrays()
     run_job(Training, _warm_up(experiment, pruner), folder.path / WARM_UP, checks_inputs=False)
-    warmed = Network(load_network(folder.path / WARM_UP)).arrays()
+    warmed = Network(load_stored(folder.path / WARM_UP).model).arrays()
     return dict(zip(experiment.student.arrays(), warmed.values(), strict=True))

@@ -1,6 +1,7 @@
 """The mode that evaluates. A run's networks come from its own files, so the code that trained them plays no part."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,6 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..config.registry import find
 from ..config.resolve import resolve_config
-from ..contracts import Reading
-from ..data.leaks import refuse_seen
 from ..data.subsets import lacks_test_split
 from ..nets.network import Network
 from ..run.finding import TRAINING, default_runs, find_run, has_settings_of, refuse_differences, resumed
@@ -23,9 +22,14 @@ from ..run.lifecycle import Runnable, as_experiment, command, refuse_disagreemen
 from ..storage.checkpoints import list_checkpoints
 from ..storage.fitting import InitialNetwork
 from ..storage.identity.record import StoredRun, contents_of_paths
-from ..storage.model_files import Which, last_checkpoint, load_network, network_of, trained_on
+from ..storage.loading import load_stored
 from ..storage.run_folder import RunFolder
+from ..storage.run_networks import Which, last_checkpoint, model_at
+from ..storage.stored_network import StoredNetwork
 from .pruning import search_config
+
+# The options of a dataset of image files that a network's record can fill in.
+READING_OPTIONS = ("image_size", "crop", "antialias", "interpolation", "bit_depth")
 
 
 @command()
@@ -47,10 +51,12 @@ def evaluate(config: Runnable, workdir: str | Path | None = None, *, source: str
 def _reading_as(requested: Experiment, reading: Mapping[str, Any]) -> Experiment:
     """With the dataset's options that the config leaves open set as a network was trained."""
     section = requested.config["dataset"]
-    is_of_files = section.keys() >= {"image_size", *Reading._fields}
-    is_open = {key for key in section if section[key] is None or key in getattr(section, "unstated", ())}
+    if "crop" not in section:
+        return requested
+    unstated = getattr(section, "unstated", ())
+    is_open = [key for key in READING_OPTIONS if key in section and (section[key] is None or key in unstated)]
     options = {f"dataset.{key}": reading[key] for key in is_open if reading.get(key) is not None}
-    return Experiment(resolve_config(requested.config, options)) if is_of_files else requested
+    return Experiment(resolve_config(requested.config, options))
 
 
 def _untrained(requested: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
@@ -59,9 +65,14 @@ def _untrained(requested: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
             "there is nothing to evaluate: no run of this config has a checkpoint, and init_from is not set. "
             "Train first, or give --workdir or --config.init_from."
         )
-    requested = _reading_as(requested, load_network(requested.settings.init_from).reading)
+    if requested.settings.new_head:
+        raise InputError(
+            "there is nothing to evaluate: no run of this config has a checkpoint, and with new_head=true the "
+            "classifier of init_from would be random. Give the run's --workdir, or set new_head=false."
+        )
+    requested = _reading_as(requested, load_stored(requested.settings.init_from).facts())
     student, networks = requested.student, requested.stored_networks()
-    seen = {each.title: trained_on(each.stored, requested.dataset.train) for each in networks}
+    seen = {each.title: each.stored.seen_images(requested.dataset.train) for each in networks}
     check_inputs(requested.data, requested.inference, networks, seen)
     log.info("Evaluating init_from, %s.", requested.settings.init_from)
     return requested, (student.arrays(),)
@@ -80,7 +91,7 @@ def _with_decisions_of(requested: Experiment, stored: StoredRun) -> tuple[Experi
     refuse_differences(folder, (line for key, line in differences.items() if not key.startswith("dataset.")))
     if requested.settings.init_from not in ("", folder.config()["init_from"]) and requested.initial_network:
         refuse_differences(folder, identity.other_fingerprints({"init_from": requested.initial_network.fingerprint()}))
-    requested = _reading_as(requested, folder.reading())
+    requested = _reading_as(requested, folder.network_facts())
     experiment = resumed(requested, stored, counted)
     if experiment.decisions.rows is None:  # It is other data, of which the run has held out nothing.
         holdout = requested.settings.holdout if lacks_test_split(requested.stored_dataset) else 0
@@ -100,22 +111,21 @@ def _trained(requested: Experiment, stored: StoredRun) -> tuple[Experiment, tupl
     (folder, identity), (like, differences) = stored, _with_decisions_of(requested, stored)
     if is_other := bool(differences or identity.other_fingerprints(like.data.fingerprints)):
         log.info("This is not the dataset that %s was trained and tested with.", folder.path)
-    if identity.other_fingerprints({"test_data": like.dataset.test.fingerprint}):
-        if like.dataset.objections:
-            raise InputError(like.dataset.objections[0])
-        refuse_seen(f"the run {folder.path}", folder.trained_on(like.dataset.train), like.dataset, None, like.rows)
     checkpoint = last_checkpoint(folder)
     log.info("Evaluating step %d of %s.", checkpoint.progress.step, folder.path)
 
-    def fitted(which: Which, classifier: str = "") -> keras.Model:
-        model = load_network(folder.path) if folder.is_search else network_of(folder, checkpoint, which, classifier)
-        model.class_names = tuple(folder.class_names())
-        start = InitialNetwork(model, like.dataset, f"the run {folder.path}")
-        if start.objection:
-            raise InputError(start.objection)
-        return start.model
+    def fitted(which: Which, classifier: str = "") -> InitialNetwork:
+        model = load_stored(folder.path).model if folder.is_search else model_at(folder, checkpoint, which, classifier)
+        network = StoredNetwork.from_facts(model, folder.network_facts(), folder.path).with_changes(run=folder)
+        return InitialNetwork(network, like.dataset, f"the run {folder.path}")
 
-    experiment = _with_student(like, fitted("last"))
+    last = fitted("last")
+    if identity.other_fingerprints({"test_data": like.dataset.test.fingerprint}):
+        seen = {last.title: last.stored.seen_images(like.dataset.train)}
+        check_inputs(dataclasses.replace(like.data, validation=None), like.inference, [last], seen)
+    elif last.objection:
+        raise InputError(last.objection)
+    experiment = _with_student(like, last.model)
     if like.decisions.rows is None and (teacher := experiment.evaluation.teacher) and teacher.is_fitted:
         log.info("The run's teacher was fitted to other data, so the evaluators that compare with it are left out.")
         own = {
@@ -124,9 +134,9 @@ def _trained(requested: Experiment, stored: StoredRun) -> tuple[Experiment, tupl
             if "teacher" not in find("evaluator", key).needs
         }
         experiment = _with_student(like, experiment.student.model, evaluators=own)
-    ema = Network(fitted("ema")).arrays() if "ema" in checkpoint.groups else None
+    ema = Network(fitted("ema").model).arrays() if "ema" in checkpoint.groups else None
     others = {
-        name: experiment.inference.classifier(Network(fitted("last", name))) for name in folder.classifier_names()
+        name: experiment.inference.classifier(Network(fitted("last", name).model)) for name in folder.classifier_names()
     }
     return experiment, (
         experiment.student.arrays(),

@@ -15,8 +15,9 @@ from ..nets.network import Network
 from ..pruning.cutting import with_channels
 from ..pruning.groups import Groups
 from ..pruning.search import SearchState
-from ..storage.model_files import load_network, save_network
+from ..storage.loading import load_stored
 from ..storage.run_folder import RunFolder
+from ..storage.run_networks import save_network
 from .teaching import is_at_chance, make_bank, spaced_by_loss
 
 
@@ -45,14 +46,14 @@ def write_results(
     paths = {}
     for number in spaced_by_loss(search.losses[:last], min(pruner.teachers, last), to_the_worst=False):
         path = folder.snapshots / f"round_{number:04d}.keras"
-        network = Network(load_network(path)) if path.is_file() else cut_network(number)
+        network = Network(load_stored(path).model) if path.is_file() else cut_network(number)
         if not is_at_chance(experiment, experiment.inference.classifier(network)):
-            save_network(network, network.arrays(), path)
+            save_network(network, network.arrays(), path, folder)
             paths[number] = path
     if len(paths) < pruner.teachers:
         log.info("The search met only %d network(s) that can teach, so the bank has no more.", len(paths))
     network = cut_network(last)
-    save_network(network, network.arrays(), folder.model_file)
+    save_network(network, network.arrays(), folder.model_file, folder)
     with atomic(folder.architecture_file) as partial:
         partial.write_text(network.model.to_json(), encoding="utf-8")
     if paths and not folder.bank_file.is_file():

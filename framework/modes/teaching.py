@@ -22,7 +22,7 @@ from ..data.bank import PIECE_BYTES, is_our_bank, npy_header, trailer
 from ..data.subsets import spread
 from ..engine.evaluators import Classifier
 from ..hardware.cluster import on_chief
-from ..storage.fitting import Classes
+from ..storage.fitting import ClassList
 from .bank_sources import BankSource, load_source
 
 JUDGING_EXAMPLES = 2000
@@ -31,7 +31,7 @@ MAX_PIECE_ROWS = 5000
 Stored = TypeVar("Stored", bound=str | Path)
 
 
-def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, classes: Classes = ()) -> list[Stored]:
+def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, classes: ClassList = ()) -> list[Stored]:
     """`count` of the networks, best first, spaced evenly by loss from the best to the worst. Every worker calls it.
 
     The loss is taken on a holdout that is not reported, or else on a fixed sample of the training examples. Networks
@@ -85,15 +85,19 @@ def make_bank(
     paths: Sequence[BankSource] | BankSource,
     output: str | Path,
     dtype: str = "float32",
-    classes: Classes = (),
+    classes: ClassList = (),
     scan: Literal["refuse", "off"] = "refuse",
 ) -> None:
     """Writes the teachers' logits on the whole training split, piece by piece. A second call resumes the first.
 
     A teacher is a stored network, or a function from a NumPy batch of float32 pixels, 0 to 255, to logits. `classes`
-    lists the teachers' class for each of the dataset's. A teacher that seems wrong is refused, unless `scan` is off.
+    lists the teachers' class for each of the dataset's.
+    A teacher whose scores seem wrong is refused, unless `scan` is off.
     """
-    paths, output = [paths] if isinstance(paths, str | Path) or callable(paths) else paths, local_path(output).resolve()
+    paths, output = (
+        paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths],
+        local_path(output).resolve(),
+    )
     if output.exists() and not is_our_bank(output):
         raise InputError(f"{output} exists, and is no bank that Stillhouse made. Choose another output.")
     if not paths:
@@ -101,8 +105,10 @@ def make_bank(
     classifiers, digests, titles, objections, seen, seeds = zip(
         *(load_source(experiment.inference, each, classes) for each in paths), strict=True
     )
+    if any(objections):
+        raise InputError(next(filter(None, objections))[0])
     if scan != "off":
-        vetting = Vetting(titles, sees_images=True, objections=list(filter(None, objections)))
+        vetting = Vetting(titles, sees_images=True)
         sample = Sample.of_classifiers(experiment.inference, experiment.data.labelled_rows, classifiers)
         sample.report_accuracies(vetting)
         sample.refuse_wrong_teachers(vetting, '--noscan, or scan="off" in Python')
@@ -132,7 +138,7 @@ def make_bank(
             file.seek(len(header))
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
             file.write(
-                trailer(experiment.dataset, checksum, list(digests), np.concatenate(seen), sorted(set().union(*seeds)))
+                trailer(experiment.dataset, checksum, list(digests), np.concatenate(seen), sorted(set(seeds) - {None}))
             )
         sync(partial)
         partial.replace(output)

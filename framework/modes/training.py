@@ -13,10 +13,10 @@ from ..base.errors import InputError, Stopped
 from ..base.secrets import without_secrets
 from ..contracts import Dataset
 from ..hardware.cluster import on_chief
-from ..pruning.cutting import CUT_FROM
 from ..run.finding import TRAINING
 from ..run.lifecycle import Job, Runnable, as_experiment, checked_run, command, run_job
 from ..run.open_run import OpenRun
+from ..storage.stored_network import StoredNetwork
 from ..training.loop import Loop
 from ..training.profiling import check_profile_steps
 
@@ -27,8 +27,8 @@ def train(
     workdir: str | Path | None = None,
     *,
     dataset: Dataset | None = None,
-    student: keras.Model | None = None,
-    teacher: keras.Model | None = None,
+    student: keras.Model | StoredNetwork | None = None,
+    teacher: keras.Model | StoredNetwork | None = None,
     stop_at_step: int | None = None,
     source: str | None = None,
     accept_code_change: bool = False,
@@ -67,7 +67,8 @@ class Training(Job):
         check_profile_steps(settings.profile_steps, experiment.plan.total_steps)
         self._teacher_scores = self._score_teachers(is_prepared=False)
         # One experiment file serves a search and its fine-tuning, so --mode=prune is easily forgotten.
-        if checks_inputs and settings.pruner and not (experiment.initial and CUT_FROM in experiment.initial.name):
+        initial = experiment.initial_network
+        if checks_inputs and settings.pruner and not (initial and initial.stored.cut_from):
             raise InputError(
                 "a pruner is set, but init_from has not been pruned. Search first, with --mode=prune, or train it as "
                 "it is, with --config.pruner=none."
@@ -81,7 +82,8 @@ class Training(Job):
         models = {"": experiment.student.model} | {
             name: experiment.method.loss.modules[name] for name in experiment.method.loss.classifiers
         }
-        checkpoint = run.start({run.folder.architecture_of(name): model.to_json() for name, model in models.items()})
+        architectures = {run.folder.architecture_of(name): model.to_json() for name, model in models.items()}
+        checkpoint = run.start(experiment.student_as_stored(), architectures)
         log.info("%s: %s", run.folder.path, ", ".join(f"{key} {value}" for key, value in _describe(experiment).items()))
         if unlabelled := len(experiment.rows.train) - len(experiment.data.labelled_rows):
             is_unused = experiment.method.loss.labels_only

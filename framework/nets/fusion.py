@@ -22,7 +22,7 @@ def fused_layer_norm(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
     is_plain = layer.scale and layer.center and not layer.rms_scaling and layer.axis in ([-1], [inputs.shape.rank - 1])
     if not (is_plain and _gains(inputs)):
         return type(layer).call(layer, inputs)
-    operands = map(tf.convert_to_tensor, (inputs, layer.gamma.value, layer.beta.value, layer.epsilon))
+    operands = map(tf.convert_to_tensor, (inputs, layer.gamma.value, layer.beta.value, float(layer.epsilon)))
     return tf.cast(_fused(_layer_norm)(*operands), layer.compute_dtype)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..base.errors import InputError
+from ..base.migrate import without_marks
 from ..base.private_apis import all_layers
 from ..contracts import Tensors
 from .features import find_feature, recording
@@ -44,8 +45,9 @@ class Network:
         self._names: dict[int, str] = {}
         taken: set[str] = set()
         for position, variable in enumerate(model.weights):
-            self._names[id(variable)] = f"{variable.path}#{position}" if variable.path in taken else variable.path
-            taken.add(variable.path)
+            path = without_marks(variable.path)
+            self._names[id(variable)] = f"{path}#{position}" if path in taken else path
+            taken.add(path)
 
     @property
     def seed_count(self) -> int:

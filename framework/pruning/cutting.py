@@ -14,8 +14,6 @@ from ..storage.rebuilding import Config, rebuilt
 from .channels import mixing_kernel
 from .groups import Groups, Kept
 
-CUT_FROM = "_cut_from_"
-
 
 def with_channels(groups: Groups, kept: Kept, rescale: bool = False) -> keras.Model:
     """The network of these `groups` with only the channels that are `kept`, and their weights."""
@@ -32,16 +30,14 @@ def with_channels(groups: Groups, kept: Kept, rescale: bool = False) -> keras.Mo
                 del own[name]  # It has the old width, and the weights are given.
             if id(layer) in groups.graph.given_to:
                 edit(entry, layer)
-        if parent is model and CUT_FROM not in model.name:
-            config["config"]["name"] += cut_mark([variable.shape for variable in model.weights])
 
     refusal = f"{model.name} cannot be built with fewer channels"
     return rebuilt(model, edit, lambda place, array: groups.cut(place, array, kept, rescale), refusal)
 
 
-def cut_mark(whole_shapes: Sequence[Sequence[int]]) -> str:
-    """Ends the name of a network that is cut from one whose weights have these shapes."""
-    return CUT_FROM + digest([tuple(shape) for shape in whole_shapes])[:8]
+def shapes_digest(shapes: Sequence[Sequence[int]]) -> str:
+    """The `cut_from` of a network that is pruned from one whose weights have these shapes."""
+    return digest([tuple(shape) for shape in shapes])[:8]
 
 
 def _holds_an_array(initializer: Any) -> bool:
@@ -53,10 +49,10 @@ def is_cut_from(initial: InitialNetwork, model: keras.Model) -> bool:
     """Whether a search has cut the initial network from one of the model's very shapes."""
     if not _is_narrower(initial, model):
         return False
-    whole, stored, fitted = map(_shapes, (model, initial.stored, initial.model))
-    # The mark is of the shapes with the stored network's own classifier.
+    whole, stored, fitted = map(_shapes, (model, initial.stored.model, initial.model))
+    # The digest is of the shapes with the stored network's own classifier.
     shapes = [(*w[:-1], s[-1]) if s != f else w for w, s, f in zip(whole, stored, fitted, strict=True)]
-    return initial.model.name.endswith(cut_mark(shapes))
+    return initial.stored.cut_from == shapes_digest(shapes)
 
 
 def with_widths_of(initial: InitialNetwork, model: keras.Model, image_shape: Sequence[int]) -> keras.Model:

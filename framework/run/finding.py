@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..assembly.experiment import CachedRun, Experiment
 from ..base import migrate
-from ..base.cache import cache_root
+from ..base.cache import CacheEntry, cache_root
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import digest
@@ -77,13 +77,24 @@ def cached_run(experiment: Experiment, kind: str, *details: object) -> RunFolder
     runs = [
         run
         for run in _runs_in(root.glob("*/run"))
-        if run.folder.config()["keep_every_epochs"] == experiment.settings.keep_every_epochs
+        if not _is_damaged(run.folder)
+        and run.folder.config()["keep_every_epochs"] == experiment.settings.keep_every_epochs
         and migrate.ending_of(run.folder.path.parent.name) in (ending, None)
     ]
     # A run keeps the cached run that it took, whatever has changed since.
     kept = [run for name in experiment.decisions.cached_runs for run in runs if run.folder.path.parent.name == name]
     accept = bool(kept) or experiment.accept_code_change
-    found = _among(TRAINING, experiment, kept or runs, accept, lambda key: root / f"{key[:16]}-{ending}" / "run")
+
+    def path_for(key: str) -> Path:
+        entry = CacheEntry(kind, f"{key[:16]}-{ending}")
+        if _is_damaged(RunFolder(entry.folder / "run")):
+            with entry.locked():
+                if _is_damaged(RunFolder(entry.folder / "run")):
+                    log.warning("The cached run in %s is damaged, so it is trained again.", entry.folder)
+                    entry.remove()
+        return entry.folder / "run"
+
+    found = _among(TRAINING, experiment, kept or runs, accept, path_for)
     experiment.cached_runs[found.folder.path.parent.name] = CachedRun(found.identity.code, found.changes)
     return found.folder
 
@@ -182,6 +193,14 @@ def _point_to(earlier: StoredRun, identity: Identity) -> None:
     )
 
 
+def _is_damaged(folder: RunFolder) -> bool:
+    """Whether it has trained, but can no longer say what."""
+    try:
+        return folder.metrics_file.exists() and not (StoredRun.read(folder) and folder.network_facts())
+    except InputError:
+        return True
+
+
 def _runs_in(paths: Iterable[Path]) -> list[StoredRun]:
     """The last to have saved comes first. Another run's damage is no concern of this one."""
     runs = []
@@ -208,14 +227,8 @@ def _refuse_strangers(folder: RunFolder) -> None:
     results = [folder.metrics_file, folder.summary_file, folder.model_file, folder.bank_file, folder.log_file]
     results += [folder.divergence_file, *list_checkpoints(folder.checkpoints), *folder.snapshots.glob("*.keras")]
     first = [folder.identity_file, folder.classes_file, folder.provenance_file, folder.diff_file, folder.rows_file]
-    first += [
-        folder.decisions_file,
-        folder.trained_on_file,
-        folder.reading_file,
-        folder.search_file,
-        *folder.path.glob("architecture*.json"),
-    ]
-    for path in filter(Path.exists, [*results, *([] if _is_half_made(folder) else first)]):
+    first += [folder.decisions_file, folder.network_file, folder.search_file, *folder.path.glob("architecture*.json")]
+    if path := next(filter(Path.exists, [*results, *([] if _is_half_made(folder) else first)]), None):
         raise InputError(f"{folder.path} holds {path.name}, but no config.json. Choose another --workdir.")
 
 

@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..base.console import log
 from ..base.errors import InputError
 from ..base.files import PARTIAL_PREFIX, atomic, sync, write_json, writing
@@ -26,6 +24,7 @@ from ..storage import checkpoints
 from ..storage.checkpoints import Checkpoint
 from ..storage.identity.networks import custom_sources
 from ..storage.provenance import copy_sources, record_provenance
+from ..storage.stored_network import StoredNetwork
 from .finding import Run
 
 
@@ -36,13 +35,14 @@ class OpenRun:
         self._run, self._experiment, self.folder, self._source = run, run.experiment, run.folder, source
         self.identity, self.changes = run.identity, run.changes
         self._recorded = run.stored.identity if run.stored else None
+        self._student: StoredNetwork | None = None
         self._descriptions: dict[Path, str] = {}
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._saving: Future[None] | None = None
 
-    def start(self, descriptions: Mapping[Path, str]) -> Checkpoint | None:
+    def start(self, student: StoredNetwork, descriptions: Mapping[Path, str]) -> Checkpoint | None:
         """Creates the run with the job's own files, or returns the checkpoint to resume. Every worker calls it."""
-        self._descriptions = dict(descriptions)
+        self._student, self._descriptions = student, dict(descriptions)
         latest: Checkpoint | None = None
 
         def on_disk() -> Path | None:
@@ -149,10 +149,8 @@ class OpenRun:
         for path, text in self._descriptions.items():
             with atomic(path) as partial:
                 partial.write_text(text, encoding="utf-8")
-        reading = {"image_size": experiment.dataset.image_shape[:2]} | experiment.dataset.reading._asdict()
-        write_json(self.folder.reading_file, reading)
-        with atomic(self.folder.trained_on_file) as partial:
-            np.save(partial, experiment.trained_on)
+        if self._student:  # A finished run keeps its record.
+            write_json(self.folder.network_file, self._student.facts())
         experiment.decided().write(self.folder, experiment.stored_dataset)
         self.identity.write(self.folder)
         self._recorded = self.identity

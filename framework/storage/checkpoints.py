@@ -17,6 +17,7 @@ import numpy as np
 from ..base.console import log
 from ..base.errors import InputError, StillhouseError
 from ..base.files import Arrays, atomic
+from ..base.migrate import without_marks
 from ..base.versions import CHECKPOINT
 
 
@@ -101,7 +102,7 @@ def read_checkpoint(path: Path, arrays: bool = True) -> Checkpoint:
                 raise ValueError("its contents fail their checksum")
             for key in stored.files[1:] if arrays else ():
                 group, _, name = key.partition("/")
-                groups.setdefault(group, {})[name] = stored[key]
+                groups.setdefault(group, {})[without_marks(name)] = stored[key]
     except Exception as error:  # A damaged zip can raise nearly anything.
         raise DamagedCheckpointError(f"the checkpoint {path} is damaged or missing ({error}).") from None
     CHECKPOINT.version_of(header, path)

@@ -1,6 +1,5 @@
 """A stored network, fitted to a dataset's image size and classes: as a teacher, or as the start of a student."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,12 +14,14 @@ from ..contracts import Dataset, Tensors
 from ..contracts.datasets import other_labels
 from ..nets.class_names import check_count, conflict, listed, match_by_name
 from ..nets.network import Forward, Network
+from ..nets.outputs import count_outputs
 from ..nets.resizing import input_shape, resizer
 from .identity.networks import network_digest
-from .model_files import count_outputs, load_network, refuse_unfinished, trained_on
-from .rebuilding import HEADLESS, at_size, with_classifier
+from .loading import load_stored
+from .rebuilding import at_size, with_classifier
+from .stored_network import StoredNetwork
 
-Classes = Sequence[int | str]
+ClassList = Sequence[int | str]
 
 
 class ClassMatch:
@@ -29,7 +30,7 @@ class ClassMatch:
     `places` is None where they stand in that order already. `objection` says that their names speak against that.
     """
 
-    def __init__(self, names: Sequence[str], count: int, dataset: Dataset, title: str, classes: Classes = ()) -> None:
+    def __init__(self, names: Sequence[str], count: int, dataset: Dataset, title: str, classes: ClassList = ()) -> None:
         self.is_binary = count == 1 and dataset.classes == 2
         count += self.is_binary
         check_count(names, count, title)
@@ -50,12 +51,12 @@ class ClassMatch:
         return logits if self.places is None else tf.gather(logits, self.places, axis=-1)
 
 
-def teachers_classes(names: Sequence[str], count: int, dataset: Dataset, title: str, classes: Classes) -> ClassMatch:
+def teachers_classes(names: Sequence[str], count: int, dataset: Dataset, title: str, classes: ClassList) -> ClassMatch:
     match = ClassMatch(names, count, dataset, title, classes)
     if not match.is_possible:
         remedy = (
             "For each of the dataset's classes, list the teacher's in teacher.classes, or in a bank's --classes. If it "
-            f"gives features and no logits, end the model's name in {HEADLESS}."
+            "gives features and no logits, mark it so: python -m tools.convert FILE --headless --output=backbone.keras."
             if count > dataset.classes
             else "Fine-tune it on this dataset first, with init_from and new_head=true."
         )
@@ -67,30 +68,34 @@ def teachers_classes(names: Sequence[str], count: int, dataset: Dataset, title: 
 
 
 class TeacherNetwork:
-    """The network at `source`, or from `load_network`, made to take the dataset's images and to give its classes.
+    """The network at `source`, or one that is loaded, made to take the dataset's images and to give its classes.
 
     It sees the images resized to its own size. `classes` lists its class, by number or name, for each of the dataset's.
+    `objections` has the reasons to refuse it that need no scoring.
     """
 
-    def __init__(self, source: str | Path | keras.Model, dataset: Dataset, classes: Classes = ()) -> None:
-        model = source if isinstance(source, keras.Model) else load_network(source)
-        self.title = f"the teacher {model.origin.path}"
-        refuse_unfinished(model)
-        self.network, self._dataset, self.trained_on = Network(model), dataset, trained_on(model, dataset.train)
-        shape = input_shape(model, dataset.image_shape)
+    def __init__(
+        self, source: str | Path | keras.Model | StoredNetwork, dataset: Dataset, classes: ClassList = ()
+    ) -> None:
+        self.stored = stored = _as_stored(source)
+        self.title, model = f"the teacher {stored.source}", stored.model
+        stored.refuse_unfinished()
+        stored.refuse_headless()
+        self.network, self._dataset, self.trained_on = Network(model), dataset, stored.seen_images(dataset.train)
+        self.image_shape = shape = input_shape(model, dataset.image_shape)
         if dataset.image_shape[2] not in (1, shape[2]):
             raise InputError(
                 f"{self.title} takes images of shape {shape}, but the dataset's are {dataset.image_shape}. "
                 "Give a network that takes as many channels, on the last axis."
             )
         count = count_outputs(model, shape, self.title)
-        self.classes = teachers_classes(model.class_names, count, dataset, self.title, classes)
-        self.objection = self.classes.objection and (
-            f"{self.title} has other class names: {self.classes.objection}. For each of the dataset's classes, list "
-            "the teacher's in teacher.classes, or in a bank's --classes."
-        )
-        self.objection = self.objection or other_labels(model.origin.label_seeds, dataset, self.title)
-        self.label_seeds = model.origin.label_seeds
+        self.classes = teachers_classes(stored.class_names, count, dataset, self.title, classes)
+        self.objections = other_labels([stored.label_seed], dataset, self.title)
+        if self.classes.objection:
+            self.objections.append(
+                f"{self.title} has other class names: {self.classes.objection}. For each of the dataset's classes, "
+                "list the teacher's in teacher.classes, or in a bank's --classes."
+            )
         self.resize = lambda images: resizer(tuple(images.shape[1:]), shape)(images)
         self.fingerprint = network_digest(model)
         if shape != dataset.image_shape:
@@ -119,22 +124,36 @@ class TeacherNetwork:
         return tuple(self(arrays, image, features=[name]).features[name].shape[1:])
 
 
+def _as_stored(source: str | Path | keras.Model | StoredNetwork) -> StoredNetwork:
+    if isinstance(source, keras.Model):
+        return StoredNetwork.of(source) or StoredNetwork(source, source=source.name)
+    return source if isinstance(source, StoredNetwork) else load_stored(source)
+
+
 class InitialNetwork:
     """A `stored` network for the dataset's image size, with a fresh classifier or its own cut to the classes.
 
     Build it where Keras is seeded, since a fresh classifier draws its weights.
     """
 
-    def __init__(self, stored: keras.Model, dataset: Dataset, title: str, new_head: bool = False) -> None:
-        self.stored, self.title, self._places, self.objection, self.model = stored, title, None, None, stored
-        self._dataset, self._has_new_head = dataset, new_head
-        if input_shape(stored, dataset.image_shape) != dataset.image_shape:
-            self.model = at_size(stored, dataset.image_shape, title)
-        if new_head:
+    def __init__(self, stored: StoredNetwork, dataset: Dataset, title: str, new_head: bool = False) -> None:
+        self.stored, self.title, self.has_new_head, self.model = stored, title, new_head, stored.model
+        self.objection: str | None = None
+        self._places: list[int] | None = None
+        if input_shape(self.model, dataset.image_shape) != dataset.image_shape:
+            self.model = at_size(self.model, dataset.image_shape, title)
+        if not new_head:
+            self._keep_head(dataset)
+        elif stored.has_head:
             self.model = with_classifier(self.model, dataset.classes, title)
-            return
-        count = count_outputs(self.model, dataset.image_shape, title)
-        match = ClassMatch(stored.class_names, count, dataset, title)
+        else:
+            logits = keras.layers.Dense(dataset.classes, name="fc")(self.model.outputs[0])
+            self.model = keras.Model(self.model.inputs[0], logits, name=self.model.name)
+
+    def _keep_head(self, dataset: Dataset) -> None:
+        self.stored.refuse_headless()
+        title, count = self.title, count_outputs(self.model, dataset.image_shape, self.title)
+        match = ClassMatch(self.stored.class_names, count, dataset, title)
         remedy = "To train it on the dataset's classes, give it as init_from and set new_head=true."
         if not match.is_possible or match.is_binary:
             detail = f", and {match.objection}" if match.objection else ""
@@ -149,14 +168,7 @@ class InitialNetwork:
         if match.places:
             self.model, self._places = with_classifier(self.model, dataset.classes, title, match.places), match.places
 
-    @property
-    def with_own_head(self) -> keras.Model | None:
-        """The network as it can be scored on the dataset, if its own classes allow that."""
-        with contextlib.suppress(InputError):
-            return InitialNetwork(self.stored, self._dataset, self.title).model if self._has_new_head else self.model
-        return None
-
     def fingerprint(self) -> str:
         """A fresh classifier follows from the seed, and the image size from the dataset, so neither is in it."""
-        own = network_digest(self.stored)
+        own = network_digest(self.stored.model)
         return digest(own, self._places) if self._places else own

@@ -15,8 +15,6 @@ from ..nets.resizing import Shape, input_shape
 from .custom_objects import build_stored
 
 Config = dict[str, Any]
-# Ends the name of a network that gives a vector of features, and no logits.
-HEADLESS = "_headless"
 
 
 def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
@@ -42,9 +40,6 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
 
 def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence[int] | None = None) -> keras.Model:
     """`model` with heads for this many classes: fresh ones, or ones made of the outputs that are `kept`."""
-    if model.name.endswith(HEADLESS):
-        logits = keras.layers.Dense(classes, name="fc")(model.outputs[0])
-        return keras.Model(model.inputs[0], logits, name=model.name.removesuffix(HEADLESS))
     heads = heads_of(model)
     for head in heads:
         if type(head) not in (keras.layers.Dense, keras.layers.Conv2D):

@@ -64,7 +64,7 @@ class Reporter:
     def _describe(self, line: Line) -> str:
         hidden = ("step", "epoch", "split", "replicas", "examples")
         values = "  ".join(
-            f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.5g}"
+            f"{name} {value:.2%}" if name.endswith(("accuracy", "agreement")) else f"{name} {value:.5g}"
             for name, value in line.items()
             if name not in hidden
         )

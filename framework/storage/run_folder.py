@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..base import migrate
+from ..base.checksums import NO_IMAGES, unpack_checksums
 from ..base.errors import InputError
 from ..base.files import local_path, read_json
 from ..base.locks import is_locked
-from ..base.versions import SUMMARY
+from ..base.text import class_name
+from ..base.versions import NETWORK, SUMMARY
 
 if TYPE_CHECKING:
     from ..contracts import Split
@@ -46,9 +48,8 @@ class RunFolder:
     decisions_file = _Within("decisions.json")
     architecture_file = _Within("architecture.json")
     classes_file = _Within("classes.json")
-    reading_file = _Within("reading.json")
+    network_file = _Within("network.json")
     rows_file = _Within("rows.npz")
-    trained_on_file = _Within("trained_on.npy")
     provenance_file = _Within("provenance.json")
     diff_file = _Within("git.diff")
     log_file = _Within("train.log")
@@ -106,31 +107,30 @@ class RunFolder:
 
     def trained_on(self, split: "Split") -> np.ndarray:
         """The checksums of the images that the run is known to have learned from, in `split` or anywhere else."""
-        if self.trained_on_file.is_file():
-            return self.recorded_checksums()
+        if (recorded := self.network_facts().get("trained_on")) is not None:
+            try:
+                return unpack_checksums(recorded)
+            except ValueError as error:
+                raise InputError(f"{self.network_file} is damaged ({error}). Restore it from a copy.") from None
         is_its_own = (
             self.config_file.is_file() and self.identity()["fingerprints"]["training_data"] == split.fingerprint
         )
         rows = self.rows(len(split)) if is_its_own else None
-        return split.checksums[rows[0]] if rows else np.zeros(0, np.uint64)
-
-    def recorded_checksums(self) -> np.ndarray:
-        try:
-            return np.load(self.trained_on_file)
-        except (ValueError, EOFError) as error:
-            raise InputError(f"{self.trained_on_file} is damaged ({error}). Restore it from a copy.") from None
+        return split.checksums[rows[0]] if rows else NO_IMAGES
 
     def class_names(self) -> list[str]:
         names = read_json(self.classes_file)
-        if not isinstance(names, list):
-            raise InputError(f"{self.classes_file} does not list class names. Restore it from a copy.")
-        return names
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise InputError(f'{self.classes_file} must hold a list of class names, like ["cat", "dog"]. Correct it.')
+        return list(map(class_name, names))
 
-    def reading(self) -> dict[str, Any]:
-        """How it read image files: `image_size`, and the fields of `Reading`."""
-        return (
-            read_json(self.reading_file) if self.reading_file.is_file() else migrate.unrecorded_reading(self.config())
-        )
+    def network_facts(self) -> dict[str, Any]:
+        """The record of its networks, as `StoredNetwork.facts` gives it. The names in classes.json may be edited."""
+        if self.network_file.is_file():
+            facts = NETWORK.read(self.network_file)
+        else:
+            facts = migrate.unrecorded_network(self.path) if self.config_file.is_file() else {}
+        return facts | ({"class_names": self.class_names()} if self.classes_file.is_file() else {})
 
     def summary(self) -> dict[str, Any]:
         parts = ("before", "after") if self.is_search else ("final", "best")

@@ -20,8 +20,8 @@ from ..hardware.cluster import on_chief
 from ..nets.network import Network
 from ..run.open_run import OpenRun
 from ..storage.checkpoints import Checkpoint, Progress, module_arrays
-from ..storage.model_files import save_network
 from ..storage.reporting import Line, Reporter
+from ..storage.run_networks import save_network
 from ..storage.tracking import Tracking
 from .evaluated import EvaluatedArrays
 from .input_wait import InputWait
@@ -86,7 +86,7 @@ class Loop:
     def finish(self) -> dict[str, Any]:
         """Writes the model, and returns the summary."""
         experiment, student, state = self._experiment, self._experiment.student, self._checkpoint()
-        save_network(student, state.evaluated_arrays, self._folder.model_file)
+        save_network(student, state.evaluated_arrays, self._folder.model_file, self._folder)
         macs = None
         with contextlib.suppress(InputError):
             macs = student.count_macs(experiment.dataset.image_shape)
@@ -245,7 +245,8 @@ class Loop:
             epoch, extra_steps = divmod(step, self._plan.steps_per_epoch)
             name = f"epoch_{epoch:04d}" + (f"_step_{extra_steps:06d}" if extra_steps else "")
             path = self._folder.snapshots / f"{name}.keras"
-            on_chief(lambda: save_network(self._experiment.student, self._checkpoint().evaluated_arrays, path))
+            student = self._experiment.student
+            on_chief(lambda: save_network(student, self._checkpoint().evaluated_arrays, path, self._folder))
 
     def _checkpoint(self, is_urgent: bool = False) -> Checkpoint:
         groups = self._step.store.to_arrays()

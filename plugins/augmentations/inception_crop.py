@@ -48,7 +48,7 @@ def inception_crop(
 
     def cut(image: tf.Tensor, window: tf.Tensor, mirrored: tf.Tensor) -> tf.Tensor:
         if image.dtype == tf.string:
-            view = decode_window(image, window, shape, dataset.reading.antialias)
+            view = decode_window(image, window, shape, dataset.reading.antialias, dataset.reading.interpolation)
         else:
             top, left, height, width = tf.unstack(window)
             view = tf.image.resize(tf.slice(image, [top, left, 0], [height, width, shape[2]]), shape[:2])

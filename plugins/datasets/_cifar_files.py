@@ -15,14 +15,13 @@ from framework import (
     Dataset,
     InputError,
     Split,
-    cache_root,
     centre_crop,
     load_pickle,
     log,
     process_images,
 )
 
-from ._download import download, downloaded, keras_datasets
+from ._download import download, downloaded, earlier_download, keras_datasets
 from .imagenet import imagenet
 
 MIRRORS = ("https://storage.googleapis.com/tensorflow/tf-keras-datasets/", "https://www.cs.toronto.edu/~kriz/")
@@ -76,8 +75,14 @@ def load_cifar(cifar: Cifar, data_dir: Path | None) -> Dataset:
 
 def _usual_places(cifar: Cifar) -> list[Path]:
     tfds = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets") / f"cifar{cifar.classes}"
-    ours = cache_root() / "downloads" / f"cifar-{cifar.classes}"
-    places = [ours, keras_datasets(), Path("data"), Path("~/data"), Path("~/.cache/torch/datasets"), tfds]
+    places = [
+        *earlier_download(cifar.title),
+        keras_datasets(),
+        Path("data"),
+        Path("~/data"),
+        Path("~/.cache/torch/datasets"),
+        tfds,
+    ]
     return [place.expanduser() for place in places]
 
 

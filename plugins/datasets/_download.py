@@ -7,7 +7,7 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from framework import InputError, cache_root, cached, is_dry_run, log, progress
+from framework import CacheEntry, InputError, cached, is_dry_run, log, progress
 
 TIMEOUT_SECONDS = 30
 MAX_BYTES = 1 << 30
@@ -17,9 +17,15 @@ def keras_datasets() -> Path:
     return Path(os.environ.get("KERAS_HOME") or "~/.keras", "datasets").expanduser()
 
 
+def earlier_download(title: str) -> list[Path]:
+    """The dataset's folder in the cache, unless it is damaged. Files that were put there by hand serve too."""
+    entry = CacheEntry("downloads", title.lower())
+    return [] if entry.is_damaged() else [entry.folder]
+
+
 def downloaded(title: str, fetch: Callable[[Path], None]) -> Path:
     """The dataset's folder in the cache, which `fetch` fills once."""
-    if is_dry_run() and not (cache_root() / "downloads" / title.lower()).is_dir():
+    if is_dry_run():
         raise InputError(f"{title} is not on this machine, and a check writes nothing. Set dataset.data_dir, or train.")
     return cached("downloads", title.lower(), fetch)
 

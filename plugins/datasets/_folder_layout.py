@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from framework import InputError, Listing, list_images, log, visible_entries
+from framework import ABSENT, InputError, Labels, Listing, list_images, log, visible_entries
 
 from ._cub import is_cub, read_cub
 from ._label_files import Columns, Examples, ImageNames, UnrelatedError, read_label_file
@@ -68,10 +68,11 @@ class Layout:
                 self.found = set()
             return self._training_rows(examples, listing)
         if not (table := table or self._table(name, listing.folder)):
-            raise InputError(self._why_no_labels(listing, "train"))
+            return self._without_labels(listing)
         self.found |= with_table
         examples = self._training_table = self._by_table(table, listing)
-        if not self._columns.label and {label.lower() for label in examples.classes if label} <= set(SPLIT_NAMES):
+        labels = {label.lower() for label in examples.classes if label}
+        if not self._columns.label and labels and labels <= set(SPLIT_NAMES):
             raise InputError(f"the labels in {table} are names of splits. Add a column of classes, headed 'label'.")
         if examples.all_differ and not self._columns.label:
             raise InputError(
@@ -79,6 +80,21 @@ class Layout:
                 "dataset.label_column to the column of the classes."
             )
         return self._training_rows(examples, listing)
+
+    def _without_labels(self, listing: Listing) -> Examples:
+        """Loose images, or a lone subfolder such as `unlabelled`. A table of an unusual name may hold their labels."""
+        examples = Examples(listing.folder, listing.loose, [""] * len(listing.loose))
+        examples = examples if listing.loose else _by_subfolder(listing)
+        of_other_splits = {self._table_beside(name) for name in SPLIT_NAMES}
+        tables = set(self._tables_near(listing.folder)) - of_other_splits if self._finds_label_files else ()
+        has_a_class = not Labels(listing.folder, examples.classes, examples.describe).are_withheld
+        if tables or has_a_class or (listing.loose and listing.by_subfolder):
+            hint = " If the images have no labels, set dataset.find_label_files=false." if tables else ""
+            raise InputError(self._why_no_labels(listing, "train") + hint)
+        return examples
+
+    def _tables_near(self, folder: Path) -> list[Path]:
+        return [file for each in (folder, self._root) for kind in ("*.[ct]sv", "*.jsonl") for file in each.glob(kind)]
 
     def _training_rows(self, examples: Examples, listing: Listing) -> Examples:
         """Rows that a column gives to other splits become those splits."""
@@ -168,7 +184,7 @@ class Layout:
                 f"{examples.source} has no column '{training.heading}', which holds the labels in {training.source}. "
                 f"If its column '{examples.heading}' holds them, give both one heading."
             )
-        if not stated and len(examples.classes) >= PLACEHOLDER_ROWS and len(set(examples.classes)) == 1:
+        if not stated and len(examples.classes) >= PLACEHOLDER_ROWS and len(set(examples.classes) - {""}) == 1:
             raise UnlabelledError(
                 f"every label in {examples.source} is '{examples.classes[0]}', like a placeholder. If they are true, "
                 f"name the file with dataset.{role}_labels."
@@ -204,6 +220,8 @@ class Layout:
         """
         try:
             stated = read_label_file(table, ImageNames(listing, self._root), self._columns)
+            if not any(stated.classes):
+                raise UnlabelledError(f"{table} has no label in its label column.")
         except InputError as error:
             if isinstance(error, UnrelatedError) or (
                 type(error) is UnlabelledError and self._evaluation_repeats(listing)
@@ -221,7 +239,7 @@ class Layout:
         pairs = {(folder_of[file], label) for file, label in zip(stated.files, stated.classes, strict=True)}
         agrees = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
         # The subfolders would bring back the labels that the file has left out.
-        hides_labels = not all(stated.classes) and (agrees or not stated.has_unusual_heading)
+        hides_labels = bool({"", ABSENT} & set(stated.classes)) and (agrees or not stated.has_unusual_heading)
         if (agrees or stated.all_differ) and not hides_labels:
             return splits
         is_doubtful = self._columns.label or not (stated.has_unusual_heading and self._evaluation_repeats(listing))
@@ -248,7 +266,7 @@ class Layout:
                 f"all images of {folder} are in '{only.name}', which would be the one class. If that is a folder level "
                 f"too many, set dataset.{option}"
             )
-        tables = [*sorted(folder.glob("*.[ct]sv")), *sorted(self._root.glob("*.[ct]sv"))]
+        tables = sorted(self._tables_near(folder))
         example = f", such as {tables[0]}," if tables else ","
         return f"{cause}. If the labels are in a CSV file{example} name it with dataset.{role}_labels."
 

@@ -7,11 +7,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
+from urllib.parse import unquote
 
-from framework import IMAGE_NAME, MISSING_LABELS, InputError, Listing, composed, log, progress
+from framework import ABSENT, IMAGE_NAME, InputError, Listing, composed, log, one_hot_label, progress
 
 from ._roles import SPLIT_NAMES, UnlabelledError
 
@@ -20,9 +21,18 @@ DELIMITERS = ",;\t| "
 # The first image must be named within this many rows that are not empty.
 HEAD_ROWS = 100
 FILE_HEADINGS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "id")
-LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "predictionstring")
+LABEL_HEADINGS = (
+    "label",
+    "labels",
+    "class",
+    "classname",
+    "classid",
+    "category",
+    "target",
+    "choice",
+    "predictionstring",
+)
 TRUTHS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
-SEVERAL = "several labels to an image are not supported"
 SPLIT_HEADINGS = ("split", "subset", "partition")
 # Columns of truth values, with the splits that true and false stand for.
 SPLIT_FLAGS = {
@@ -50,6 +60,9 @@ class Examples(NamedTuple):
     # Each example's split, if a column states it.
     splits: Sequence[str] = ()
 
+    def describe(self, index: int) -> str:
+        return self.files[index] if self.source.is_dir() else f"{self.files[index]}, in {self.source},"
+
     def of_splits(self, names: Sequence[str]) -> "Examples":
         rows = [row for row, name in enumerate(self.splits) if name in names]
         if not rows:
@@ -64,7 +77,8 @@ class Examples(NamedTuple):
     @property
     def all_differ(self) -> bool:
         """As captions and row numbers do, and classes do not."""
-        return len(set(self.classes) - {""}) == sum(map(bool, self.classes)) > 2
+        labels = [label for label in self.classes if label not in ("", ABSENT)]
+        return len(set(labels)) == len(labels) > 2
 
 
 class Columns(NamedTuple):
@@ -88,7 +102,7 @@ class Row(NamedTuple):
 
 
 class ImageNames:
-    """Finds an image by its path from its folder or the dataset's, or by its name, with or without the ending."""
+    """Finds an image by its name, with or without the ending, or by the end of a path, such as another machine's."""
 
     def __init__(self, listing: Listing, root: Path) -> None:
         self.folder, files = listing.folder, listing.images()
@@ -102,6 +116,9 @@ class ImageNames:
             for short in {name, IMAGE_NAME.sub("", name), IMAGE_NAME.sub("", path)}:
                 self._files[short] = None if short in self._files else file
         self._files.update(paths)
+        # A path that leads through one of these to a name leads to another image than one that lies elsewhere.
+        folders = {folder for path in paths for folder in path.split("/")[:-1]}
+        self._other_folders = {*folders, *(each.name for each in root.glob("*/"))} - set(self.folder.parts)
 
     def __contains__(self, cell: str) -> bool:
         return self._key(cell) is not None
@@ -117,7 +134,15 @@ class ImageNames:
 
     def _key(self, cell: str) -> str | None:
         path = cell.replace("\\", "/").removeprefix("./")
-        return next((key for prefix in self._prefixes if (key := path.removeprefix(prefix)) in self._files), None)
+        for key in map(path.removeprefix, self._prefixes):
+            if key in self._files:
+                return key
+        # Label Studio writes an address such as /data/local-files/?d=my%20photos/1.jpg.
+        for parts in (re.split(r"/|\?d=", each) for each in (path, composed(unquote(path)))):
+            for start in range(1, len(parts)):
+                if (key := "/".join(parts[start:])) in self._files and IMAGE_NAME.search(key):
+                    return None if parts[start - 1] in self._other_folders else key
+        return None
 
 
 def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Examples:
@@ -136,7 +161,6 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
     width, start = max(len(headings or first.cells), label_column + 1), header.line + 1 if header else first.line
     classes: dict[str, str] = {}
     splits: list[str] = []
-    doubtful: Row | None = None
     with progress(f"reading {table.name}", None, "rows") as advance:
         for row in read_rows(table, delimiter, strict=True):
             advance(1)
@@ -148,23 +172,12 @@ def read_label_file(table: Path, images: ImageNames, columns: Columns) -> Exampl
                 raise InputError(f"{place} has more than {width} cells. Put quotes round a cell with a '{delimiter}'.")
             file = images.find(row.cell(file_column), place)
             if file in classes:
-                raise InputError(f"{place} names {file} a second time. Remove one row: {SEVERAL}.")
-            split = [] if split_column is None else [_split_of(row, split_column, headings, place)]
-            if label and label in MISSING_LABELS:
-                doubtful, label = doubtful or row, ""
-            splits += split
+                raise InputError(
+                    f"{place} names {file} a second time. Remove one row: several labels to an image are not supported."
+                )
+            if split_column is not None:
+                splits.append(_split_of(row, split_column, headings, place))
             classes[file] = sys.intern(label.partition(" ")[0] if has_boxes else label)
-    if not any(classes.values()):
-        raise UnlabelledError(
-            f"{table} has no label in column {label_column + 1}. Fill it, or set dataset.label_column."
-        )
-    if doubtful:
-        raise InputError(
-            f"{table}, line {doubtful.line}, has no label, only '{doubtful.cell(label_column)}'. Give it one, or "
-            "empty the cell if the image is unlabelled."
-        )
-    if not all(classes.values()) and all(re.fullmatch(r"(-?\d+\.0)?", label) for label in classes.values()):
-        classes = {file: label[:-2] for file, label in classes.items()}  # pandas makes floats of a column with gaps.
     chosen = (repr(header.cell(column)) if header else column + 1 for column in (file_column, label_column))
     log.info("%s: files are in column %s, and labels in column %s%s.", table, *chosen, " and on, one-hot" * bool(flags))
     return Examples(table, list(classes), list(classes.values()), heading, splits)
@@ -189,43 +202,39 @@ def read_rows(table: Path, delimiter: str, strict: bool = False) -> Iterator[Row
         raise InputError(f"cannot read {table}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _json_rows(lines: Iterable[str], table: Path) -> Iterator[tuple[int, list[str]]]:
-    """The keys of the first records as a header, then each record's values."""
+def _json_rows(text: TextIO, table: Path) -> Iterator[tuple[int, list[str]]]:
+    """The keys of all records as a header, then each record's values."""
 
-    def parsed(number: int, line: str) -> tuple[int, dict[str, object]]:
-        try:
-            items = json.loads(line).items()
-        except (ValueError, AttributeError):
-            raise InputError(f"{table}, line {number}, is not a JSON object. Write one on each line.") from None
-        return number, {key: own[0] if type(own) is list and len(own) == 1 else own for key, own in items}
+    def records() -> Iterator[tuple[int, dict[str, object]]]:
+        text.seek(0)
+        for number, line in enumerate(text, 1):
+            try:
+                items = json.loads(line).items() if line.strip() else ()
+            except (ValueError, AttributeError):
+                raise InputError(f"{table}, line {number}, is not a JSON object. Write one on each line.") from None
+            if items:
+                yield number, {key: own[0] if type(own) is list and len(own) == 1 else own for key, own in items}
 
-    records = (parsed(*each) for each in enumerate(lines, 1) if each[1].strip())
-    head = list(itertools.islice(records, HEAD_ROWS))
-    yield 0, (keys := list({key: None for _, record in head for key in record}))
-    for number, record in itertools.chain(head, records):
-        cells = map(record.get, keys)
+    keys = list({key: None for _, record in records() for key in record})
+    yield 0, keys
+    for number, record in records():
+        cells = (record.get(key, ABSENT) for key in keys)
         yield number, ["" if own is None else own if isinstance(own, str) else json.dumps(own) for own in cells]
 
 
 def _hot_class(row: Row, flags: dict[int, str], marks: list[str], place: str) -> str:
     if not all(row.cell(column) in marks for column in flags):
         raise InputError(f"{place} has other values than {marks} in its one-hot columns. Correct the row.")
-    hot = [name for column, name in flags.items() if row.cell(column) == marks[0]]
-    if not hot:
-        raise InputError(f"{place} marks none of its one-hot columns. If such rows are a class, add its column.")
-    if len(hot) > 1:
-        raise InputError(
-            f"{place} marks {' and '.join(hot)}, but {SEVERAL}. Give each one class, or learn the yes or no of a "
-            "single column, with dataset.label_column."
-        )
-    return "" if hot[0].lower() in ("unlabeled", "unlabelled") else hot[0]
+    return one_hot_label([name for column, name in flags.items() if row.cell(column) == marks[0]], place)
 
 
 def _delimiter_and_head(table: Path, images: ImageNames) -> tuple[str, list[Row]]:
     """The delimiter is the one that lays bare the most names of images."""
-    heads = {delimiter: list(itertools.islice(read_rows(table, delimiter), HEAD_ROWS)) for delimiter in DELIMITERS}
-    hits = {key: sum(any(cell in images for cell in row.cells) for row in head) for key, head in heads.items()}
-    delimiter = max(hits, key=hits.__getitem__)
+    delimiters = "," if table.suffix == ".jsonl" else DELIMITERS
+    heads = {delimiter: list(itertools.islice(read_rows(table, delimiter), HEAD_ROWS)) for delimiter in delimiters}
+    hits = {key: [row for row in head if any(cell in images for cell in row.cells)] for key, head in heads.items()}
+    # Under the wrong one, a whole row may end like a path.
+    delimiter = max(hits, key=lambda key: (len(hits[key]), sum(len(row.cells) > 1 for row in hits[key])))
     if not hits[delimiter]:
         start = " / ".join(",".join(row.cells) for row in heads[","][:3])[:200]
         raise UnrelatedError(

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from framework import MAX_CLASSES, Incidental, Range
 
-Classes = Annotated[int, Range(at_least=1, at_most=MAX_CLASSES)]
+ClassCount = Annotated[int, Range(at_least=1, at_most=MAX_CLASSES)]
 ImageSize = Annotated[int | tuple[int, int], Range(at_least=1, at_most=4096)]
 Crop = Annotated[float, Range(above=0, at_most=1)] | Literal["whole"]
-# The splits' fingerprints cover these.
+Interpolation = Literal["bilinear", "bicubic"]
+# The dataset's fingerprints cover these.
+ClassNames = Annotated[tuple[str, ...], Incidental()]
 BitDepth = Annotated[int, Range(at_least=8, at_most=16), Incidental()]
 Choice = Annotated[bool, Incidental()]

@@ -1,8 +1,6 @@
 """Encoded images that stay on the disk, read by an index of where each one's bytes are."""
 
-import contextlib
 import os
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -11,9 +9,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from framework import UNLABELLED, Dataset, InputError, Reading, Split, cached, digest, inspect_image, log
+from framework import Dataset, InputError, Reading, Split, cached, copied_images, digest, inspect_image, log
 
-from ._roles import Evaluation
+from ._roles import Splits, rows_to_score
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)
 
@@ -26,9 +24,11 @@ INDEX_VERSION = 4
 USUAL_BIT_DEPTHS = (8, 10, 12)
 # An image with no level above this one, of 255, looks black.
 BLANK_LEVEL = 15
-# A few images that are turned, clipped or copied change no score. Above this share they count.
+# A few images that are rotated or clipped change no score. Above this share they count.
 MAX_STRAY_SHARE = 0.01
 USUAL_CROP = 0.875
+# Of an image, in the centre crop. It is 43% for a photo of 16:9, and 34% for a phone's 20:9.
+LEAST_SEEN_SHARE = 1 / 3
 # Each holds a file open.
 READS_AT_ONCE = 32
 BAD_IMAGE_REMEDY = "Replace or remove it, or set dataset.skip_bad_images=true."
@@ -40,6 +40,7 @@ class Viewing(NamedTuple):
     image_size: int | tuple[int, int]
     crop: float | Literal["whole"] | None = None
     antialias: bool = True
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     bit_depth: int | None = None
     drop_copies: bool = False
 
@@ -52,9 +53,10 @@ class Checks(NamedTuple):
 class StoredImages(Split):
     encoded = True
 
-    def __init__(self, files: Sequence[str], entries: np.ndarray, first_label: int = 0) -> None:
+    def __init__(self, files: Sequence[str], entries: np.ndarray, labels: np.ndarray | None = None) -> None:
+        """The `labels` take the place of those in the entries."""
         self._files, self._entries = files, entries
-        self.labels = np.where(entries["label"] == UNLABELLED, UNLABELLED, entries["label"] - first_label)
+        self.labels = entries["label"].copy() if labels is None else labels
         self.as_stored = entries["as_stored"]
 
     @property
@@ -88,7 +90,7 @@ class StoredImages(Split):
 
     def object_to_crop(self, height: int, width: int) -> Iterator[str]:
         ratios = self._entries["aspect"] * height / width
-        if (seen := np.median(USUAL_CROP**2 * np.minimum(ratios, 1 / ratios))) < 0.5:
+        if (seen := np.median(USUAL_CROP**2 * np.minimum(ratios, 1 / ratios))) < LEAST_SEEN_SHARE:
             aspect, side = np.median(self._entries["aspect"]) ** 0.5, (height * width) ** 0.5
             yield (
                 f"the centre crop would hide {1 - seen:.0%} of a typical training image. Give the views their shape, "
@@ -148,37 +150,25 @@ class StoredImages(Split):
         return images
 
 
-def stored_dataset(
-    train: StoredImages, evaluation: Evaluation[StoredImages], class_names: Sequence[str], viewing: Viewing
-) -> Dataset:
+def stored_dataset(splits: Splits[StoredImages], viewing: Viewing) -> Dataset:
     """All splits take the bit depth that the training images need, so that a dark image stays dark."""
+    train = splits.train
     depth = viewing.bit_depth or next((bits for bits in USUAL_BIT_DEPTHS if 0 < train.deep_peak < 1 << bits), 16)
     if depth < 16 and not viewing.bit_depth:
         log.info("The 16-bit images reach %d, so they are read as %d bits.", train.deep_peak, depth)
     height, width = np.resize(viewing.image_size, 2).tolist()
-    objections = [*evaluation.objections, *(() if viewing.crop else train.object_to_crop(height, width))]
-    for title, split in (("training", train), ("test", evaluation.test), ("validation", evaluation.validation)):
+    objections = [*splits.objections, *(() if viewing.crop else train.object_to_crop(height, width))]
+    for title, split in (("training", train), ("test", splits.test), ("validation", splits.validation)):
         if isinstance(split, StoredImages):
-            objections += [] if split is train else _without_copies(split, train, viewing.drop_copies)
+            if split is not train:
+                split.keep(rows_to_score(split, train, viewing.drop_copies))
+                objections += copied_images(split, train, "Remove them, or set dataset.drop_copies=true.")
             split.use_bit_depth(depth)
             objections += split.objections(title)
-    reading = Reading(viewing.crop or USUAL_CROP, viewing.antialias, depth if train.deep_peak else viewing.bit_depth)
-    facts = tuple(class_names), (height, width, 3), IMAGENET_MEAN, IMAGENET_DEVIATION
-    return Dataset(train, evaluation.test, *facts, evaluation.validation, tuple(objections), reading)
-
-
-def _without_copies(split: StoredImages, train: StoredImages, drop: bool) -> Iterator[str]:
-    """Drops the copies of training images, or else objects to more than a few."""
-    copies = np.isin(split.checksums, train.checksums)
-    count = f"{copies.sum()} of the {len(split)} images of '{split.name}' are copies of training images"
-    if copies.all():
-        yield f"{count}, so nothing is left to score. Give other images, or remove the split and set a holdout."
-    elif drop:
-        log.info("%s, and are left out.", count)
-        split.keep(~copies)
-    elif copies.mean() > MAX_STRAY_SHARE:
-        first = split.describe(int(copies.argmax())).rstrip(",")
-        yield f"{count}, such as {first}. Remove them, or set dataset.drop_copies=true."
+    known_depth = depth if train.deep_peak else viewing.bit_depth
+    reading = Reading(viewing.crop or USUAL_CROP, viewing.antialias, known_depth, viewing.interpolation)
+    facts = splits.class_names, (height, width, 3), IMAGENET_MEAN, IMAGENET_DEVIATION
+    return Dataset(train, splits.test, *facts, splits.validation, tuple(objections), reading)
 
 
 def describe_place(file: str, record: int) -> str:
@@ -204,7 +194,7 @@ def cached_index(files: Sequence[str], checks: Checks, settings: object, build: 
     def store(folder: Path) -> None:
         np.savez(folder / "index.npz", entries=build())
 
-    folder = cached("indexes", digest(INDEX_VERSION, list(files), np.array(states), checks, settings), store, _is_whole)
+    folder = cached("indexes", digest(INDEX_VERSION, list(files), np.array(states), checks, settings), store)
     with np.load(folder / "index.npz") as stored:
         entries = stored["entries"]
     if len(bad := entries[entries["bad"]]):
@@ -217,9 +207,3 @@ def cached_index(files: Sequence[str], checks: Checks, settings: object, build: 
                 "is not read: without dataset.skip_bad_images, the message says why. Convert them, or remove the class."
             )
     return entries[~entries["bad"]]
-
-
-def _is_whole(folder: Path) -> bool:
-    with contextlib.suppress(Exception), zipfile.ZipFile(folder / "index.npz") as index:  # Damage can raise anything.
-        return index.testzip() is None
-    return False

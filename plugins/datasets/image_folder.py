@@ -1,14 +1,17 @@
 import dataclasses
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from framework import (
+    UNLABELLED,
+    Classes,
     Dataset,
     InputError,
+    Labels,
     Location,
-    Split,
-    check_label_texts,
+    find_classes,
     list_images,
     log,
     progress,
@@ -16,11 +19,10 @@ from framework import (
     register,
 )
 
-from ._class_names import class_numbers, number_classes
 from ._folder_layout import Layout
 from ._label_files import Columns, Examples
-from ._options import BitDepth, Choice, Crop, ImageSize
-from ._roles import VALIDATION_NAMES, UnlabelledError, choose_evaluation
+from ._options import BitDepth, Choice, ClassNames, Crop, ImageSize, Interpolation
+from ._roles import VALIDATION_NAMES, Records, Splits, read_splits
 from ._stored_images import ENTRY, Checks, StoredImages, Viewing, cached_index, examined, stored_dataset
 
 
@@ -31,6 +33,8 @@ def image_folder(
     image_size: ImageSize = 224,
     crop: Crop | None = None,
     antialias: bool = True,
+    interpolation: Interpolation = "bilinear",
+    class_names: ClassNames = (),
     skip_bad_images: bool = False,
     train_split: str = "",
     validation_split: str = "",
@@ -50,51 +54,54 @@ def image_folder(
 ) -> Dataset:
     """Image files, labelled by their folders, as in train/CLASS/, or by a file, as in train.csv.
 
-    Classes come from the training split, in natural order: 9 before 10. The options `*_split` name a split's folder
-    within `data_dir`, and `*_labels` its file of labels. `drop_copies` leaves out the evaluation images that are
-    copies of training images. `unlabelled` is a folder of further training images, at any depth, without labels.
+    The classes are `class_names`, or else the training split's in natural order: 9 before 10. The options `*_split`
+    name a split's folder within `data_dir`, and `*_labels` its file of labels. `drop_copies` leaves out the evaluation
+    images that are copies of training images. `unlabelled` is a folder of further training images without labels.
     """
     layout = Layout(data_dir, Columns(file_column, label_column, split_column), find_label_files)
     training = layout.training(train_split, train_labels)
-    numbers = number_classes(training.classes, training.source)
-    if training.source.is_file():
-        check_label_texts(numbers, training.source, joined_labels)
     test_split = test_split or ("test" if test_labels else "")
     if validation_labels and not validation_split:
         validation_split = next(filter(layout.found.__contains__, VALIDATION_NAMES), "validation")
 
-    def load(name: str) -> StoredImages:
+    def load(name: str) -> Records[StoredImages]:
         validates = name == validation_split or (name != test_split and name in VALIDATION_NAMES)
         role, table = ("validation", validation_labels) if validates else ("test", test_labels)
-        examples = layout.evaluation(name, table, role, numbers)
-        if missing := [file for file, label in zip(examples.files, examples.classes, strict=True) if not label]:
-            raise (InputError if any(examples.classes) else UnlabelledError)(
-                f"{examples.source} has no label for {missing[0]}, of the split '{name}'. Only a training image may be "
-                "unlabelled: give it a label, or remove the row."
-            )
+        examples = layout.evaluation(name, table, role, {*training.classes, *class_names})
         if shared := set(examples.files).intersection(training.files):
             raise InputError(
                 f"{min(shared)} is in both {training.source} and {examples.source}. Keep the {len(shared)} such "
                 "image(s) in one split."
             )
-        return _index(examples, numbers, Checks(skip_bad_images, training=False))
+        return _records(examples, Checks(skip_bad_images, training=False))
 
-    evaluation = choose_evaluation(data_dir, layout.found, load, test_split, validation_split, read_validation)
-    train = _index(training, numbers, Checks(skip_bad_images, training=True))
-    if unlabelled:
-        train = _with_unlabelled(train, unlabelled, [evaluation.test, evaluation.validation], skip_bad_images)
-    sizes = f"{len(train)} training and {len(evaluation.test)} evaluation images in {len(numbers)} classes"
-    log.info("%s: %s, with the training labels from %s.", data_dir, sizes, training.source)
-    evaluation = dataclasses.replace(evaluation, objections=(*layout.objections, *evaluation.objections))
-    viewing = Viewing(image_size, crop, antialias, bit_depth, drop_copies)
-    return stored_dataset(train, evaluation, list(numbers), viewing)
+    def classes_for(evaluation: Labels | None) -> Classes:
+        # An image lies in one folder, so a folder's name is one label.
+        return find_classes(records.labels, evaluation, (), class_names, joined_labels or training.source.is_dir())
+
+    records = _records(training, Checks(skip_bad_images, training=True))
+    roles = test_split, validation_split, read_validation
+    splits = read_splits(data_dir, records, layout.found, load, classes_for, *roles)
+    train = _with_unlabelled(splits, unlabelled, skip_bad_images) if unlabelled else splits.train
+    sizes = f"{len(train)} training and {len(splits.test)} evaluation images in {len(splits.class_names)} classes"
+    labels = f"the training labels from {training.source}" if train.has_labels else "no training labels"
+    log.info("%s: %s, with %s.", data_dir, sizes, labels)
+    splits = dataclasses.replace(splits, train=train, objections=(*layout.objections, *splits.objections))
+    return stored_dataset(splits, Viewing(image_size, crop, antialias, interpolation, bit_depth, drop_copies))
 
 
-def _with_unlabelled(train: StoredImages, folder: Path, others: list[Split | None], skip_bad: bool) -> StoredImages:
+def _records(examples: Examples, checks: Checks) -> Records[StoredImages]:
+    return Records(
+        Labels(examples.source, examples.classes, examples.describe), partial(_index, examples.files, checks)
+    )
+
+
+def _with_unlabelled(splits: Splits[StoredImages], folder: Path, skip_bad: bool) -> StoredImages:
     """Copies of any split's images are left out, so the folder may hold those too."""
     files = list_images(folder).images()
-    more = _index(Examples(folder, files, [""] * len(files)), {}, Checks(skip_bad, training=True))
-    more.keep(~np.isin(more.checksums, np.concatenate([each.checksums for each in (train, *others) if each])))
+    more = _index(files, Checks(skip_bad, training=True), np.full(len(files), UNLABELLED))
+    known = [each.checksums for each in (splits.train, splits.test, splits.validation) if each]
+    more.keep(~np.isin(more.checksums, np.concatenate(known)))
     if not len(more):
         raise InputError(
             f"dataset.unlabelled is {folder}, which holds no image that the splits lack. Correct the path. If it lies "
@@ -103,13 +110,10 @@ def _with_unlabelled(train: StoredImages, folder: Path, others: list[Split | Non
     log.info(
         "%s adds %d unlabelled images, and has %d others that are left out.", folder, len(more), len(files) - len(more)
     )
-    return train.joined(more)
+    return splits.train.joined(more)
 
 
-def _index(examples: Examples, numbers: dict[str, int], checks: Checks) -> StoredImages:
-    files = examples.files
-    labels = class_numbers(examples.classes, numbers, files.__getitem__)
-
+def _index(files: list[str], checks: Checks, labels: np.ndarray) -> StoredImages:
     def build() -> np.ndarray:
         entries = np.empty(len(files), ENTRY)
         with progress("indexing", len(files), "images") as advance:

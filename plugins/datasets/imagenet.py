@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,19 +8,22 @@ import numpy as np
 from framework import (
     MAX_CLASSES,
     UNLABELLED,
+    Classes,
     Dataset,
     InputError,
+    Labels,
     Location,
-    count_classes,
+    find_classes,
     log,
+    read_class_names,
     read_json,
     refuse_signs,
     register,
 )
 
-from ._options import BitDepth, Choice, Classes, Crop, ImageSize
+from ._options import BitDepth, Choice, ClassCount, ClassNames, Crop, ImageSize, Interpolation
 from ._record_index import Keys, first_features, index_shards
-from ._roles import UnlabelledError, choose_evaluation
+from ._roles import Records, numerals, read_splits
 from ._shards import Shards
 from ._stored_images import Checks, StoredImages, Viewing, cached_index, stored_dataset
 
@@ -33,7 +37,9 @@ def imagenet(
     image_size: ImageSize = 224,
     crop: Crop | None = None,
     antialias: bool = True,
-    classes: Classes | None = None,
+    interpolation: Interpolation = "bilinear",
+    classes: ClassCount | None = None,
+    class_names: ClassNames = (),
     first_label: Literal[0, 1] | None = None,
     image_key: str = "",
     label_key: str = "",
@@ -57,47 +63,54 @@ def imagenet(
         _choose_key("label_key", label_key, "int64_list", features, training[0]),
     )
     files, entries = _index(training, keys, Checks(skip_bad_images, training=True), info)
-    names, known = _stated_class_names(folder, keys.label), entries["label"][entries["label"] != UNLABELLED]
+    listed, known = _stated_class_names(folder, keys.label), entries["label"][entries["label"] != UNLABELLED]
     refuse_signs(entries["label"], training[0])
     if first_label is None:
-        first_label = 0 if names or keys.label == "label" or not len(known) else _find_first_label(known, data_dir)
-    train = StoredImages(files, entries, first_label)
-    if not classes and not names and len(np.unique(known)) == 1:
+        first_label = 0 if listed or keys.label == "label" or not len(known) else _find_first_label(known, data_dir)
+    if not (classes or listed or class_names) and len(np.unique(known)) == 1:
         raise InputError(
             f"every training record in {data_dir} has the '{keys.label}' {known[0]}, so there is one class. "
             "Set dataset.label_key if the labels are in another feature, or write the shards again."
         )
-    classes = classes or len(names) or count_classes(train, first_label)
-    _check_labels(train, entries["label"], first_label, classes)
+    train = _records(files, entries, first_label, classes or len(listed))
 
-    def load(name: str) -> StoredImages:
-        files, entries = _index(shards.named(name), keys, Checks(skip_bad_images, training=False), info)
-        if (entries["label"] == UNLABELLED).all():
-            raise UnlabelledError(f"every label in {files[0]} and its series is -1, which marks it as withheld.")
-        split = StoredImages(files, entries, first_label)
-        _check_labels(split, entries["label"], first_label, classes)
-        return split
+    def load(name: str) -> Records[StoredImages]:
+        return _records(*_index(shards.named(name), keys, Checks(skip_bad_images, training=False), info), first_label)
 
-    evaluation = choose_evaluation(data_dir, shards.found, load, test_split, read_validation=read_validation)
-    sizes = f"{len(train)} training and {len(evaluation.test)} evaluation records"
-    log.info("%s: %s with '%s' and '%s'; %d classes, labelled from %d.", data_dir, sizes, *keys, classes, first_label)
-    names = names if len(names) == classes else [str(label) for label in range(classes)]
-    return stored_dataset(train, evaluation, names, Viewing(image_size, crop, antialias, bit_depth, drop_copies))
+    def classes_for(evaluation: Labels | None) -> Classes:
+        names = listed
+        if not listed or classes not in (None, len(listed)):
+            names = numerals(train.labels, evaluation, classes or len(class_names), first_label)
+        _check_labels(evaluation, first_label, len(names))
+        return find_classes(train.labels, evaluation, names, class_names)
+
+    splits = read_splits(data_dir, train, shards.found, load, classes_for, test_split, read_validation=read_validation)
+    sizes = f"{len(splits.train)} training and {len(splits.test)} evaluation records"
+    count = len(splits.class_names)
+    log.info("%s: %s with '%s' and '%s'; %d classes, labelled from %d.", data_dir, sizes, *keys, count, first_label)
+    return stored_dataset(splits, Viewing(image_size, crop, antialias, interpolation, bit_depth, drop_copies))
 
 
-def _check_labels(split: StoredImages, as_stored: np.ndarray, first_label: int, classes: int) -> None:
-    """Quotes the label as stored. The first label and the class count may have been misjudged from a subset."""
-    if not len(wrong := np.flatnonzero((as_stored != UNLABELLED) & (split.labels < 0) | (split.labels >= classes))):
-        return
-    stored, remedy = as_stored[wrong[0]], "Correct"
-    if stored == 0:
-        remedy = "If the labels count from 0, set dataset.first_label=0. Otherwise correct"
-    elif stored > 0:
-        remedy = f"If there are more classes, set dataset.classes={split.labels.max() + 1} or higher. Otherwise correct"
-    raise InputError(
-        f"{split.describe(int(wrong[0]))} has the label {stored}, out of the range {first_label} to "
-        f"{first_label + classes - 1}. {remedy} the {len(wrong)} such label(s) of the split."
-    )
+def _records(files: list[str], entries: np.ndarray, first_label: int, classes: int = 0) -> Records[StoredImages]:
+    stored, describe = entries["label"], StoredImages(files, entries).describe
+    if first_label and (stored == 0).any():
+        raise InputError(
+            f"{describe(int(np.argmax(stored == 0)))} has the label 0, out of the range that begins at 1. If the "
+            "labels count from 0, set dataset.first_label=0. Otherwise correct it."
+        )
+    labels = Labels(files[0], np.where(stored < 0, stored, stored - first_label).tolist(), describe)
+    _check_labels(labels, first_label, classes)
+    return Records(labels, partial(StoredImages, files, entries))
+
+
+def _check_labels(labels: Labels | None, first_label: int, classes: int) -> None:
+    """Quotes the label as stored. The class count may have been misjudged from a subset."""
+    if labels and classes and (highest := int(np.array(labels.values).max())) >= classes:
+        raise InputError(
+            f"{labels.place_of(highest)} has the label {highest + first_label}, out of the range {first_label} to "
+            f"{first_label + classes - 1}. If there are more classes, set dataset.classes={highest + 1} or higher. "
+            "Otherwise correct it."
+        )
 
 
 def _choose_key(option: str, given: str, kind: str, features: dict[str, str], shard: Path) -> str:
@@ -135,7 +148,7 @@ def _stated_class_names(folder: Path, label_key: str) -> list[str]:
     if (folder / "classes.json").is_file() and isinstance(names := read_json(folder / "classes.json"), list):
         return [str(name) for name in names]
     if (listed := folder / f"{label_key}.labels.txt").is_file():
-        return [line for line in listed.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line]
+        return read_class_names(listed)
     try:
         feature = json.loads((folder / "features.json").read_bytes())["featuresDict"]["features"][label_key]
         count = int(feature["classLabel"]["numClasses"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from framework import ArraySplit, Dataset, InputError, Location, log, register
 
-from ._download import download, downloaded, keras_datasets
+from ._download import download, downloaded, earlier_download, keras_datasets
 
 URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 SHA256 = "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
@@ -38,7 +38,8 @@ def _usual_folder() -> Path:
     def fetch(folder: Path) -> None:
         download([URL], folder / "mnist.npz", SHA256)
 
-    return keras_datasets() if (keras_datasets() / "mnist.npz").is_file() else downloaded("MNIST", fetch)
+    folders = (each for each in (keras_datasets(), *earlier_download("MNIST")) if (each / "mnist.npz").is_file())
+    return next(folders, None) or downloaded("MNIST", fetch)
 
 
 def _keras_splits(path: Path) -> list[ArraySplit]:

@@ -3,27 +3,29 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from framework import (
     MAX_CLASSES,
-    MISSING_LABELS,
     UNLABELLED,
     ArraySplit,
+    Classes,
     Dataset,
     Incidental,
     InputError,
+    Labels,
     Location,
     NoSplit,
-    check_label_texts,
+    find_classes,
+    plain_label,
+    refuse_signs,
     register,
 )
 
-from ._class_names import class_numbers, number_classes
-from ._options import Choice, Classes
-from ._roles import SPLIT_NAMES, TRAINING_NAMES, UnlabelledError, choose_evaluation
+from ._options import Choice, ClassCount, ClassNames
+from ._roles import SPLIT_NAMES, TRAINING_NAMES, Records, numerals, read_splits, rows_to_score
 
 IMAGE_WORDS, LABEL_WORDS = ("x", "images", "image", "data"), ("y", "labels", "label", "targets")
 # Splits whose brightest pixels differ by more than this factor were scaled differently.
@@ -34,19 +36,22 @@ MAX_PEAK_RATIO = 16
 def npz(
     *,
     path: Location,
-    classes: Classes | None = None,
-    # The splits' fingerprints cover these two.
+    classes: ClassCount | None = None,
+    class_names: ClassNames = (),
+    # The splits' fingerprints cover these three.
     pixel_range: Annotated[tuple[float, float] | None, Incidental()] = None,
     axes: Annotated[str, Incidental()] = "",
+    channel_order: Annotated[Literal["rgb", "bgr"], Incidental()] = "rgb",
     test_split: str = "",
     joined_labels: bool = False,
     read_validation: Choice = True,
+    drop_copies: Choice = False,
 ) -> Dataset:
     """A .npz file with arrays such as x_train, y_train, x_test and y_test, held in memory.
 
-    Images are [n, height, width] or [n, height, width, channels], from 0 to 255, unless `axes` and `pixel_range` say
-    otherwise. Labels are numbers from 0, one-hot rows or text, and -1 or the empty text marks an unlabelled training
-    example. `classes` defaults to what the training labels need.
+    Images are [n, height, width] or [n, height, width, channels] in RGB from 0 to 255, unless `axes`, `channel_order`
+    and `pixel_range` say otherwise. Labels are numbers from 0, one-hot rows or text. `classes` defaults to what the
+    training labels need.
     """
     if not path.is_file():
         raise InputError(f"dataset.path is {path}, which is not a file. Correct the path.")
@@ -63,32 +68,38 @@ def npz(
         with _opened(path) as stored:
             return stored[_key(keys, name, IMAGE_WORDS)], stored[_key(keys, name, LABEL_WORDS)]
 
-    def split(name: str, images: np.ndarray, labels: np.ndarray) -> ArraySplit:
+    def load(name: str) -> Records[ArraySplit]:
+        images, stored = arrays(name.lower())
         source = f"{path} ({name or 'train'})"
-        made = ArraySplit(images, _as_numbers(labels, names, source), source, pixel_range, axes)
-        if name != training and (made.labels == UNLABELLED).all():
-            raise UnlabelledError(f"every label of {source} is -1, which marks it as withheld.")
-        return made
+        forms[name] = "text" if stored.dtype.kind in "US" else stored.shape[1] if _is_one_hot(stored) else 0
+        _check_stored_alike(forms[training], forms[name], source)
+        labels = Labels(source, _labels_in(stored, source), lambda row: f"{source}, example {row},")
+        return Records(labels, lambda numbers: ArraySplit(images, numbers, source, pixel_range, axes, channel_order))
+
+    def classes_for(evaluation: Labels | None) -> Classes:
+        form, present = forms[training], set(train.labels.values) - {None, UNLABELLED}
+        if not (form or classes or class_names) and len(present) == 1:
+            refuse_signs(np.array(train.labels.values, float), path)
+            raise InputError(f"every training label in {path} is {present.pop()}, so there is one class. Check them.")
+        listed = [] if form == "text" else numerals(train.labels, evaluation, int(form) or classes)
+        found = find_classes(train.labels, evaluation, listed, class_names, joined_labels)
+        if classes not in (None, len(found.names)):
+            raise InputError(f"dataset.classes is {classes}, but {path} has {len(found.names)}. Leave it out.")
+        return found
 
     # A bare x and y beside other splits may hold all of them.
     training = next((name for name in TRAINING_NAMES if name in found), "" if found == {""} else "train")
-    images, labels = arrays(training)
-    names = _stated_classes(labels, path, joined_labels)
-    train = split(training, images, labels)
-    if not classes and len(present := np.setdiff1d(train.labels, UNLABELLED)) == 1:
-        raise InputError(f"every training label in {path} is {present[0]}, so there is one class. Check them.")
-    if classes and names and classes != len(names):
-        raise InputError(f"dataset.classes is {classes}, but the labels in {path} state {len(names)}. Leave it out.")
-    evaluation = choose_evaluation(
-        path, found, lambda name: split(name, *arrays(name.lower())), test_split, read_validation=read_validation
-    )
-    others = [split for split in (evaluation.test, evaluation.validation) if isinstance(split, ArraySplit)]
-    _check_scales(train, others, stated=bool(pixel_range))
-    objections = evaluation.objections + (() if classes or names else _check_first_label(train, others))
-    test = evaluation.test or NoSplit(f"{path} has the arrays {keys}, and among them no x_test with y_test.")
-    class_names = list(names) or [str(label) for label in range(classes or 0)]
-    dataset = Dataset.from_arrays(train, test, class_names or None, evaluation.validation)
-    return dataclasses.replace(dataset, objections=objections)
+    # By split: "text", the number of one-hot columns, or 0 for plain numbers.
+    forms: dict[str, str | int] = {}
+    train = load(training)
+    splits = read_splits(path, train, found, load, classes_for, test_split, read_validation=read_validation)
+    test, validation = (_to_score(each, splits.train, drop_copies) for each in (splits.test, splits.validation))
+    others = [split for split in (test, validation) if isinstance(split, ArraySplit)]
+    _check_scales(splits.train, others, stated=bool(pixel_range))
+    from_one = () if classes or class_names or forms[training] else _check_first_label(splits.train, others)
+    test = test or NoSplit(f"{path} has the arrays {keys}, and among them no x_test with y_test.")
+    dataset = Dataset.from_arrays(splits.train, test, splits.class_names, validation)
+    return dataclasses.replace(dataset, objections=(*splits.objections, *from_one, *dataset.objections))
 
 
 @contextmanager
@@ -116,48 +127,36 @@ def _is_one_hot(labels: np.ndarray) -> bool:
     return labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "buif"
 
 
-def _texts(labels: np.ndarray) -> list[str] | None:
-    if labels.dtype.kind not in "US" or labels.shape[1:] not in ((), (1,)):
-        return None
-    texts = [
-        each.decode(errors="backslashreplace") if isinstance(each, bytes) else each for each in labels.ravel().tolist()
-    ]
-    # Among numbers it is a class, as in a label file. Among names it is scikit-learn's mark, turned into text.
-    are_names = not all(re.fullmatch(r"[-+.\d]*", text) for text in set(texts))
-    return ["" if are_names and text == str(UNLABELLED) else text for text in texts]
+def _labels_in(stored: np.ndarray, source: str) -> list[Any]:
+    if _is_one_hot(stored):
+        if stored.shape[1] > MAX_CLASSES:
+            raise InputError(f"{source} has labels of shape {stored.shape}, above the limit of {MAX_CLASSES} classes.")
+        if len(wrong := np.flatnonzero(((stored == 1).sum(1) != 1) | ((stored != 0).sum(1) != 1))):
+            raise InputError(
+                f"{source} has labels of shape {stored.shape}, and row {wrong[0]} is not one-hot. Several labels to "
+                "an image and soft labels are not supported. Store one whole number an image."
+            )
+        return stored.argmax(1).tolist()
+    if stored.ndim == 0 or stored.shape[1:] not in ((), (1,)):
+        raise InputError(f"{source} has labels of shape {stored.shape}. Store one whole number or one name an image.")
+    values = (stored.astype(int) if stored.dtype == bool else stored).ravel().tolist()
+    return [plain_label(value, f"{source}, example {row},") for row, value in enumerate(values)]
 
 
-def _stated_classes(labels: np.ndarray, path: Path, joined_labels: bool) -> dict[str, int]:
-    """Text and one-hot rows state the classes. Plain numbers do not."""
-    if (texts := _texts(labels)) is not None:
-        if (
-            row := next((row for row, text in enumerate(texts) if text and text.strip() in MISSING_LABELS), None)
-        ) is not None:
-            raise InputError(f"{path}, example {row}, has no label, only '{texts[row]}'. Give it one, or make it ''.")
-        numbers = number_classes(texts, path)
-        check_label_texts(numbers, path, joined_labels)
-        return numbers
-    width = labels.shape[1] if _is_one_hot(labels) else 0
-    if width > MAX_CLASSES:
-        raise InputError(f"{path} has labels of shape {labels.shape}, above the limit of {MAX_CLASSES} classes.")
-    return {str(label): label for label in range(width)}
-
-
-def _as_numbers(labels: np.ndarray, names: dict[str, int], source: str) -> np.ndarray:
-    if (texts := _texts(labels)) is not None:
-        return np.array(class_numbers(texts, names, lambda row: f"{source}, example {row}"))
-    if list(names) != [str(label) for label in range(len(names))]:
+def _check_stored_alike(training: str | int, form: str | int, source: str) -> None:
+    if training == "text" != form:
         raise InputError(f"{source} has numbers for labels, but the training split has text. Store both alike.")
-    if not _is_one_hot(labels):
-        return labels
-    if len(wrong := np.flatnonzero(((labels == 1).sum(1) != 1) | ((labels != 0).sum(1) != 1))):
-        raise InputError(
-            f"{source} has labels of shape {labels.shape}, and row {wrong[0]} is not one-hot. Several labels to an "
-            "image and soft labels are not supported. Store one whole number an image."
-        )
-    if names and labels.shape[1] != len(names):
-        raise InputError(f"{source} has {labels.shape[1]} one-hot columns for {len(names)} classes. Encode all alike.")
-    return labels.argmax(1)
+    if training and form not in (training, 0, "text"):
+        raise InputError(f"{source} has {form} one-hot columns for {training} classes. Encode all alike.")
+
+
+def _to_score(split: Any, train: ArraySplit, drop_copies: bool) -> Any:
+    if not (split and drop_copies):
+        return split
+    rows = rows_to_score(split, train, drop_copies)
+    rest = ArraySplit(split.images[rows], split.labels[rows], split.source, (0, 255), "nhwc")
+    rest.name = split.name
+    return rest
 
 
 def _check_scales(train: ArraySplit, others: list[ArraySplit], stated: bool) -> None:
@@ -184,6 +183,6 @@ def _check_first_label(train: ArraySplit, others: list[ArraySplit]) -> tuple[str
                 f"{split.labels.max()}. Count both from 0, or set dataset.classes if they are right."
             )
     return (
-        f"the labels of {train.source} begin at 1, so class 0 has no image. Subtract 1 from all labels but -1, or set "
+        f"the labels of {train.source} begin at 1, so class 0 has no image. List them in dataset.class_names, or set "
         f"dataset.classes={train.labels.max() + 1} if that class is meant to be empty.",
     )

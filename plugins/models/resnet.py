@@ -31,7 +31,7 @@ def resnet(
     """
     if depth not in IMAGENET_BLOCKS and (depth < 8 or depth % 6 != 2):
         raise InputError(f"model.depth is {depth}, but a resnet's must be 6n+2 (8, 14, 20, ...), 18, 34 or 50.")
-    is_alike = initial and initial.name.partition("_cut_from_")[0] == f"resnet{depth}"
+    is_alike = initial and initial.name == f"resnet{depth}"
     stored = {layer.name for layer in initial.layers} if initial and is_alike else set()
     suits_large = "stem_pool" in stored if stored else depth in IMAGENET_BLOCKS and min(dataset.image_shape[:2]) >= 64
     graph = ResNetGraph(

@@ -21,6 +21,7 @@ from ._extras import optional
 
 # The name under which a file has its facts as JSON, and the names of its input and its output.
 FACTS, INPUT, OUTPUT = "stillhouse", "pixels", "logits"
+SAVED_FACTS = f"assets.extra/{FACTS}.json"
 
 
 class Runtime(ABC):
@@ -102,10 +103,6 @@ def open_export(path: Path, threads: int = 0) -> Runtime:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{path} is damaged, or tools.export did not write it ({cause}). Export it again.") from None
     return runtime
-
-
-def reading_of(facts: dict[str, Any]) -> dict[str, Any]:
-    return {key: facts[key] for key in ("image_size", "crop", "antialias", "bit_depth")}
 
 
 @contextlib.contextmanager

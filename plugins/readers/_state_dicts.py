@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from framework import HEADLESS, InputError, log
+from framework import InputError, StoredNetwork, log
 
 from ..models._layers import normalisation
 from ._families import TELLING_KEYS, Family, family_of
@@ -25,7 +25,7 @@ def by_names(
     deviation: Sequence[float],
     image_size: int,
     prefix: str | None = None,
-) -> keras.Model:
+) -> StoredNetwork:
     """`mean` and `deviation` are on the scale of 0 to 1. An `image_size` of 0 is the family's usual one."""
     state, note = checkpoint, ""
     try:
@@ -39,7 +39,7 @@ def by_names(
         if f"{head}.weight" not in state:
             if if_headless:
                 raise RefusalError(if_headless)
-            model = keras.Model(pixels, model.get_layer("pool").output, name=model.name + HEADLESS)
+            model = keras.Model(pixels, model.get_layer("pool").output, name=model.name)
         _fill(model, family, state, source)
     except RefusalError as error:
         raise InputError(f"{source} {error}") from None
@@ -51,7 +51,7 @@ def by_names(
         ) from None
     if note:
         log.info("%s %s", source, note)
-    return model
+    return StoredNetwork(model, image_size=pixels.shape[1:3], has_head=f"{head}.weight" in state)
 
 
 def check_preprocessing(source: object, mean: Sequence[float], deviation: Sequence[float], image_size: int) -> None:

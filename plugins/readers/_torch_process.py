@@ -1,20 +1,20 @@
 """Having PyTorch's own Python trace a model."""
 
+import contextlib
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
-from framework import InputError, log, torch_python
+from framework import InputError, StillhouseError, StoredNetwork, log, torch_python
 
 from ._graphs.building import converted
-from ._in_torch.errors import REFUSED
+from ._in_torch.errors import CANNOT_WRITE, REFUSED
 
 SETUP = (
     "Run `python -m tools.setup_torch`, or set STILLHOUSE_TORCH_PYTHON to a Python that has PyTorch, torchvision, "
@@ -24,13 +24,24 @@ SETUP = (
 _START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module('_in_torch', run_name='__main__')"
 
 
-def by_graph(source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray] = {}) -> keras.Model:
+def by_graph(source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray] = {}) -> StoredNetwork:
     """The model that `request` describes, in stock Keras layers."""
     log.info("Converting %s with PyTorch.", source)
-    with tempfile.TemporaryDirectory() as scratch:
-        trace_into(Path(scratch), source, request, checkpoint)
-        with np.load(Path(scratch, "graph.npz")) as arrays:
-            return converted(json.loads(Path(scratch, "graph.json").read_bytes()), arrays, source)
+    with scratch_folder() as scratch:
+        trace_into(scratch, source, request, checkpoint)
+        with np.load(scratch / "graph.npz") as arrays:
+            return converted(json.loads((scratch / "graph.json").read_bytes()), arrays, source)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="stillhouse-") as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise StillhouseError(
+            f"cannot write to {tempfile.gettempdir()}: {error.strerror or error}. Free some space, or set TMPDIR."
+        ) from None
 
 
 def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray]) -> None:
@@ -47,5 +58,7 @@ def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpo
         raise InputError(f"{source} {refusal.read_text(encoding='utf-8')}")
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        if done.returncode == CANNOT_WRITE:
+            raise OSError(cause)
         remedy = SETUP if cause.startswith(("ModuleNotFoundError", "ImportError")) else "Check the model's code."
         raise InputError(f"converting {source} failed in {words[0]} ({cause}). {remedy}")

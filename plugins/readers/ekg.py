@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from framework import InputError, cut_mark, load_pickle, register
+from framework import InputError, StoredNetwork, load_pickle, register, shapes_digest
 
 from ..models._layers import normalisation
 from ..models._resnet_graph import ResNetGraph
@@ -18,7 +18,7 @@ NORMALISATION = {10: ((113.9, 123.0, 125.3), (66.7, 62.1, 63.0)), 100: ((112.0, 
 
 
 @register("reader", "pkl")
-def ekg_pickle(path: Path) -> keras.Model:
+def ekg_pickle(path: Path) -> StoredNetwork:
     """EKG's pickled CIFAR ResNets, whole or pruned."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is above the limit of 2 GiB for pickled weights. Check the path.")
@@ -26,8 +26,8 @@ def ekg_pickle(path: Path) -> keras.Model:
         raise InputError(f"{path} is a PyTorch checkpoint, and .pkl is the ending of EKG's files. Rename it to .pth.")
     arrays = {key: value for key, value in load_pickle(data, str(path)).items() if key.endswith(":0")}
     try:
-        model = _network_for(arrays)
-        for layer in model.layers:
+        network = _network_for(arrays)
+        for layer in network.model.layers:
             for variable in layer.weights:
                 key = f"{layer.name.replace('_', '/')}/{variable.name.replace('bias', 'biases')}:0"
                 stored = np.asarray(arrays.pop(key), np.float32)
@@ -40,10 +40,10 @@ def ekg_pickle(path: Path) -> keras.Model:
     except (LookupError, ValueError, TypeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not one of EKG's ResNets: {cause}. Give a whole file that EKG saved.") from None
-    return model
+    return network
 
 
-def _network_for(arrays: dict[str, Any]) -> keras.Model:
+def _network_for(arrays: dict[str, Any]) -> StoredNetwork:
     classes = np.shape(arrays["fc/kernel:0"])[-1]
     if classes not in NORMALISATION:
         raise ValueError(f"it has {classes} classes, and EKG's normalisation is known for 10 and 100 only")
@@ -60,6 +60,6 @@ def _network_for(arrays: dict[str, Any]) -> keras.Model:
         return graph.build(pixels, normalisation(*NORMALISATION[classes])(pixels), classes)
 
     model = build(dataclasses.replace(whole, filters=filters))
-    if any(are_narrower):
-        model.name += cut_mark([variable.shape for variable in build(whole).weights])
-    return model
+    if not any(are_narrower):
+        return StoredNetwork(model)
+    return StoredNetwork(model, cut_from=shapes_digest([variable.shape for variable in build(whole).weights]))

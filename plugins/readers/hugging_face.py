@@ -3,9 +3,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import keras
-
-from framework import InputError, cached, digest, file_digest, is_dry_run, read_json, register, write_json
+from framework import (
+    InputError,
+    StoredNetwork,
+    cached,
+    digest,
+    file_digest,
+    is_dry_run,
+    load_stored,
+    read_json,
+    register,
+    write_keras_file,
+)
 
 from ._checkpoints import read_checkpoint
 from ._extras import optional
@@ -33,7 +42,7 @@ def hugging_face(
     deviation: tuple[float, ...] = (),
     image_size: Size = "test",
     nearest_to: int = 0,
-) -> keras.Model:
+) -> StoredNetwork:
     """An image model of timm or transformers on the Hugging Face Hub, as hf://OWNER/NAME or hf://OWNER/NAME@REVISION.
 
     `image_size` is a side in pixels, or the size at which the model was tested or trained. Where those two differ,
@@ -52,7 +61,7 @@ def pretrained_folder(
     deviation: tuple[float, ...] = (),
     image_size: Size = "test",
     nearest_to: int = 0,
-) -> keras.Model:
+) -> StoredNetwork:
     """The config.json of such a model in a folder, as save_pretrained writes it."""
 
     def beside(name: str) -> Path | None:
@@ -70,7 +79,7 @@ def _read(
     deviation: tuple[float, ...],
     image_size: Size,
     nearest_to: int,
-) -> keras.Model:
+) -> StoredNetwork:
     config = read_json(config_file := _one_of(["config.json"], files, source))
     own = config.get("pretrained_cfg", config) if isinstance(config, dict) else {}
     is_timm = {"mean", "std", "input_size"} <= own.keys() and "architecture" in config
@@ -86,15 +95,14 @@ def _read(
     if used[-1].suffix == ".json":
         used += [_one_of([name], files, source) for name in sorted(set(read_json(used[-1])["weight_map"].values()))]
     if is_timm and _is_plain_resnet(config) and used[-1].name in WEIGHTS and len(set(size)) == 1:
-        model = by_names(read_checkpoint(used[-1]), source, mean or own["mean"], deviation or own["std"], size[0])
+        stored = by_names(read_checkpoint(used[-1]), source, mean or own["mean"], deviation or own["std"], size[0])
     else:
         request = {"folder": str(config_file.parent.absolute()), "mean": mean, "deviation": deviation, "size": size}
-        model = _from_the_cache(source, request, used)
-    names = config.get("label_names") or own.get("label_names") or getattr(model, "class_names", ())
+        stored = _from_the_cache(source, request, used)
+    names = config.get("label_names") or own.get("label_names") or stored.class_names
     if isinstance(names, dict):
-        names = [names.get(str(number), str(number)) for number in range(model.output.shape[-1])]
-    model.class_names, model.reading = tuple(names), dict(getattr(model, "reading", {})) | reading
-    return model
+        names = [names.get(str(number), str(number)) for number in range(stored.model.output.shape[-1])]
+    return StoredNetwork.from_facts(stored.model, stored.facts() | reading | {"class_names": names}, str(source))
 
 
 def _reading(own: dict[str, Any], image_size: Size) -> dict[str, Any]:
@@ -115,18 +123,15 @@ def _is_plain_resnet(config: dict[str, Any]) -> bool:
     return bool(PLAIN_RESNETS.fullmatch(str(config["architecture"])) and is_unchanged)
 
 
-def _from_the_cache(source: object, request: dict[str, Any], files: list[Path]) -> keras.Model:
+def _from_the_cache(source: object, request: dict[str, Any], files: list[Path]) -> StoredNetwork:
     """Our own code is no part of the key, so that a run which has begun keeps its very network after an upgrade."""
 
     def convert(folder: Path) -> None:
-        model = by_graph(source, request)
-        model.save(folder / "model.keras")
-        write_json(folder / "facts.json", {"class_names": list(model.class_names), "reading": dict(model.reading)})
+        stored = by_graph(source, request)
+        write_keras_file(stored.model, stored.facts(), folder / "model.keras")
 
     folder = cached("converted", digest(request | {"folder": list(map(file_digest, files))})[:16], convert)
-    model, facts = keras.saving.load_model(folder / "model.keras", compile=False), read_json(folder / "facts.json")
-    model.class_names, model.reading = facts["class_names"], facts["reading"]
-    return model
+    return load_stored(folder / "model.keras")
 
 
 def _one_of(names: Any, files: Files, source: object) -> Path:

@@ -1,9 +1,7 @@
 import re
 from pathlib import Path
 
-import keras
-
-from framework import InputError, register
+from framework import InputError, StoredNetwork, register
 
 from ._checkpoints import read_checkpoint
 from ._state_dicts import by_names, check_preprocessing
@@ -28,7 +26,7 @@ def pytorch_file(
     architecture: str = "",
     prefix: str | None = None,
     headless: bool | None = None,
-) -> keras.Model:
+) -> StoredNetwork:
     """A PyTorch checkpoint, with the normalisation that it needs.
 
     `architecture` is timm:NAME, torchvision:NAME or FILE.py:FUNCTION. Without it, the weights' names must be those of

@@ -1,6 +1,5 @@
 """A linear classifier on the features of a teacher that has none of its own."""
 
-import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from framework import (
-    HEADLESS,
+    CacheEntry,
     Dataset,
+    StoredNetwork,
     TeacherNetwork,
     as_evaluated,
     cached,
@@ -21,19 +21,20 @@ from framework import (
     progress,
 )
 
+from ._store import OutputStore
+
 FEATURE, HEAD = "probed", "probe"
-MAX_EXAMPLES, IMAGES_AT_ONCE, IMAGES_IN_A_FILE = 20_000, 16, 256
+MAX_EXAMPLES = 20_000
 # With more labels than this, the probe's score on them is near enough to that on others.
 FOLDS, MAX_CROSS_VALIDATED = 5, 4000
 MAX_ITERATIONS, REMEMBERED_STEPS = 500, 20
 
 
-def with_empty_head(model: keras.Model, dataset: Dataset) -> keras.Model:
-    features = keras.layers.Identity(name=FEATURE)(model.outputs[0])
+def with_empty_head(stored: StoredNetwork, dataset: Dataset) -> StoredNetwork:
+    features = keras.layers.Identity(name=FEATURE)(stored.model.outputs[0])
     logits = keras.layers.Dense(dataset.classes, kernel_initializer="zeros", name=HEAD)(features)
-    whole = keras.Model(model.inputs[0], logits, name=model.name.removesuffix(HEADLESS))
-    whole.origin, whole.class_names = model.origin, dataset.class_names
-    return whole
+    whole = keras.Model(stored.model.inputs[0], logits, name=stored.model.name)
+    return stored.with_changes(model=whole, class_names=dataset.class_names, has_head=True)
 
 
 def can_be_fitted(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> bool:
@@ -44,56 +45,45 @@ def can_be_fitted(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -
     return not absent
 
 
-def fit_head(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> dict[int, np.ndarray]:
-    """Fits the empty head to these labelled rows, once for all runs. Returns their cross-validated logits."""
-    split, code = dataset.train, Path(__file__).read_bytes()
-    network = digest(teacher.fingerprint, dataset.image_shape, dataset.reading, code)
+def fit_head(teacher: TeacherNetwork, body: str, dataset: Dataset, rows: np.ndarray) -> dict[int, np.ndarray]:
+    """Fits the empty head to these labelled rows, once for all runs. Returns their cross-validated logits.
+
+    `body` is a fingerprint of the network without the head.
+    """
+    split, network = dataset.train, digest(body, dataset.image_shape, dataset.reading)
     rows = np.random.RandomState(0).permutation(rows)
     # A rare class must not be left out of the sample.
     rows = np.union1d(rows[:MAX_EXAMPLES], rows[np.unique(split.labels[rows], return_index=True)[1]])
     labels = split.labels[rows]
 
-    def fit() -> dict[str, np.ndarray]:
+    def fit(folder: Path) -> None:
         log.info("Fitting a linear probe for %s to %d labelled images.", teacher.title, len(rows))
-        features = _features(teacher, dataset, rows, network)
+        features = _features(teacher, dataset, rows, CacheEntry("features", network[:16]))
         head = logistic_regression(features, labels, dataset.classes)
-        return {"head": head, **_cross_validated(features, labels, dataset.classes)}
+        np.savez(
+            folder / "probe.npz", allow_pickle=False, head=head, **_cross_validated(features, labels, dataset.classes)
+        )
 
-    found = _kept(digest(network, split.checksums[rows], labels), fit)
-    teacher.network.model.get_layer(HEAD).set_weights([found["head"][:-1], found["head"][-1]])
-    return dict(zip(rows[found["places"]].tolist(), found["logits"], strict=True))
-
-
-def _kept(key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    def write(folder: Path) -> None:
-        np.savez(folder / "arrays.npz", allow_pickle=False, **compute())
-
-    folder = cached("probes", key[:16], write, lambda folder: zipfile.is_zipfile(folder / "arrays.npz"))
-    with np.load(folder / "arrays.npz") as arrays:
-        return dict(arrays)
+    key = digest(network, split.checksums[rows], labels, dataset.classes, Path(__file__).read_bytes())
+    with np.load(cached("probes", key[:16], fit) / "probe.npz") as found:
+        teacher.network.model.get_layer(HEAD).set_weights([found["head"][:-1], found["head"][-1]])
+        return dict(zip(rows[found["places"]].tolist(), found["logits"], strict=True))
 
 
-def _features(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray, network: str) -> np.ndarray:
-    """They are kept in pieces, so that a stopped job goes on where it was."""
+def _features(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray, entry: CacheEntry) -> np.ndarray:
     arrays = [tf.constant(array) for array in teacher.network.arrays().values()]
+    decode = tf.function(lambda images: tf.cast(as_evaluated(dataset, images), tf.float32), autograph=False)
+    pooled = tf.function(lambda own, views: teacher(own, views, features=[FEATURE]).features[FEATURE], autograph=False)
 
-    @tf.function(autograph=False)
-    def pooled(weights: list[tf.Tensor], images: tf.Tensor) -> tf.Tensor:
-        views = tf.cast(as_evaluated(dataset, images), tf.float32)
-        return teacher(weights, views, features=[FEATURE]).features[FEATURE]
+    def views(batch: np.ndarray) -> tf.Tensor:
+        return process_images(dataset.train, batch, lambda images: decode(tf.constant(images)))
 
-    def of_piece(piece: np.ndarray) -> dict[str, np.ndarray]:
-        found = []
-        for batch in np.split(piece, range(IMAGES_AT_ONCE, len(piece), IMAGES_AT_ONCE)):
-            padded = np.resize(batch, IMAGES_AT_ONCE)
-            found.append(process_images(dataset.train, padded, lambda images: pooled(arrays, tf.constant(images))))
-            advance(len(batch))
-        return {"features": np.concatenate(found)[: len(piece)]}
-
-    pieces = np.split(rows, range(IMAGES_IN_A_FILE, len(rows), IMAGES_IN_A_FILE))
-    with progress("reading the probe's features", len(rows), "images") as advance:
-        kept = [_kept(digest(network, dataset.train.checksums[each]), partial(of_piece, each)) for each in pieces]
-    return np.concatenate([each["features"] for each in kept])
+    store = OutputStore(entry, dataset.train, views, teacher.feature_shape(FEATURE)[0])
+    with entry.locked():
+        missing = store.missing(rows)
+        with progress("reading the probe's features", len(missing), "images") as advance:
+            store.fill(missing, partial(pooled, arrays), advance)
+    return store.get(rows)
 
 
 def _cross_validated(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
-"""Random numbers that depend on an example and its visit, and so are the same in any batch and under any seed."""
+"""Random numbers that depend on an image and its visit, and so are the same in any batch, dataset and seed."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +12,16 @@ from framework import Draws
 class ReplayedDraws(Draws):
     """TensorFlow's generators take one seed a call, so each image's numbers are hashed from its own, by SplitMix64."""
 
-    def __init__(self, indices: tf.Tensor, visits: tf.Tensor, keys: tf.Tensor | None = None, calls: int = 0) -> None:
-        self.indices, self.visits, self._calls = indices, visits, calls
-        self._keys = _stream(_stream(_number(0), indices), visits) if keys is None else keys
+    def __init__(
+        self, checksums: tf.Tensor, visits: tf.Tensor, indices: Callable[[], tf.Tensor], calls: int = 0
+    ) -> None:
+        """`indices` is called only if an augmentation asks for the examples' places in the dataset."""
+        self._checksums, self.visits, self._indices, self._calls = checksums, visits, indices, calls
+        self._keys = _stream(_stream(_number(0), checksums), visits)
+
+    @property
+    def indices(self) -> tf.Tensor:  # type: ignore[override]
+        return self._indices()
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
         # Odd multiples of 2^-24, which are exact and never 0 or 1.
@@ -33,8 +41,8 @@ class ReplayedDraws(Draws):
         return tf.cast(pairs[:, 0] / tf.reduce_sum(pairs, 1), tf.float32)
 
     def subset(self, images: np.ndarray) -> Draws:
-        indices, visits, keys = (tf.gather(each, images) for each in (self.indices, self.visits, self._keys))
-        return ReplayedDraws(indices, visits, keys, self._calls)
+        checksums, visits = (tf.gather(each, images) for each in (self._checksums, self.visits))
+        return ReplayedDraws(checksums, visits, lambda: tf.gather(self.indices, images), self._calls)
 
     def _bits(self, shape: tuple[int, ...], count: int) -> tf.Tensor:
         self._calls += 1

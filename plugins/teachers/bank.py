@@ -23,6 +23,7 @@ class StoredLogits(Teacher):
     """Serves a bank: every view of an example gets that example's row."""
 
     bank: Bank
+    _order: Sequence[int] | None = None
 
     def __init__(self, plan: Plan) -> None:
         if plan.mixed:
@@ -32,7 +33,11 @@ class StoredLogits(Teacher):
             )
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        return self.bank.read(indices)
+        logits = self.bank.read(indices)
+        return logits if self._order is None else logits[..., self._order]
+
+    def reorder(self, order: Sequence[int]) -> None:
+        self._order, self.vetting = order, self.vetting and self.vetting.in_order(order)
 
     def predict(self, weights: Tensors, views: tf.Tensor, stored: tf.Tensor, features: Sequence[str]) -> TeacherOutputs:
         return TeacherOutputs(tf.tile(stored[:, None], [1, views.shape[1], 1, 1]))
@@ -48,8 +53,8 @@ def bank(dataset: Dataset, plan: Plan, *, path: Location, scan: Annotated[bool, 
     teacher = StoredLogits(plan)
     teacher.bank = Bank(path, dataset, scan)
     teacher.count, teacher.fingerprint = teacher.bank.count, teacher.bank.fingerprint
-    teacher.trained_on = teacher.bank.trained_on
+    teacher.trained_on, teacher.objections = teacher.bank.trained_on, teacher.bank.objections
     if scan:
         titles = [f"teacher {number} of the bank {path}" for number in range(teacher.count)]
-        teacher.vetting = Vetting(titles, objections=list(filter(None, [teacher.bank.objection])))
+        teacher.vetting = Vetting(titles, reorder=teacher.reorder)
     return teacher

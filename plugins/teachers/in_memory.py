@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from framework import Dataset, Given, Incidental, InputError, Plan, Rows, register
+from framework import Dataset, Given, Incidental, InputError, Plan, Rows, StoredNetwork, register
 
 from .online import Online
 
@@ -21,4 +21,6 @@ class InMemory(Online):
     ) -> None:
         if given.teacher is None:
             raise InputError("the run's teacher was passed in memory. Pass it again, as framework.train's `teacher`.")
-        self.adopt([given.teacher], dataset, plan, rows, classes, scan)
+        self.adopt(
+            [StoredNetwork.of(given.teacher) or StoredNetwork(given.teacher)], dataset, plan, rows, classes, scan
+        )

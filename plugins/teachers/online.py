@@ -6,20 +6,22 @@ import numpy as np
 import tensorflow as tf
 
 from framework import (
-    HEADLESS,
     Dataset,
     Incidental,
     InputError,
     Plan,
     Rows,
     Source,
+    StoredNetwork,
     Teacher,
     TeacherNetwork,
     TeacherOutputs,
     Tensors,
     Vetting,
     digest,
-    load_network,
+    load_stored,
+    network_digest,
+    reader_of,
     register,
 )
 
@@ -33,9 +35,9 @@ class Online(Teacher):
     """Frozen networks that see the student's views: run folders, weight files or hf:// names.
 
     A network for another image size sees the views resized. Its classes are matched to the dataset's by name, unless
-    `classes` lists, for each of the dataset's, the teacher's number or name. `scan` refuses a wrong teacher,
-    and puts the best first. A network without a classifier gets a linear probe. `image_size` is the side at which a
-    hub model is run: that of the views, that of its test, or the nearest to the views' between its training and test.
+    `classes` lists, for each of the dataset's, the teacher's number or name. `scan` scores each teacher,
+    refuses a wrong one and puts the best first. A network without a classifier gets a linear probe. `image_size` is a
+    hub model's resolution: the views', its test resolution, or the views' clamped between its training and test ones.
     """
 
     def __init__(
@@ -51,46 +53,59 @@ class Online(Teacher):
     ) -> None:
         if not sources:
             raise InputError("teacher.sources is empty. List at least one run folder or weight file.")
-        models = [load_network(source, options=_sizing(source, image_size, dataset)) for source in sources]
-        self.adopt(models, dataset, plan, rows, classes, scan)
+        sizings = [_sizing(source, image_size, dataset) for source in sources]
+        if image_size != "nearest" and not any(sizings):
+            raise InputError(
+                f"teacher.image_size is for hub models, and {sources[0]} runs at the size that it was stored for. Set "
+                "teacher.image_size=nearest. To change that size, convert the model with --image_size."
+            )
+        networks = [load_stored(source, options=sizing) for source, sizing in zip(sources, sizings, strict=True)]
+        self.adopt(networks, dataset, plan, rows, classes, scan)
 
     def adopt(
         self,
-        models: list[keras.Model],
+        networks: list[StoredNetwork],
         dataset: Dataset,
         plan: Plan,
         rows: Rows,
         classes: tuple[int | str, ...],
         scan: bool,
     ) -> None:
-        self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(models)
-        # By a teacher's number, the kernel and the bias of its probe.
-        self.probes: dict[int, list[np.ndarray]] = {}
-        labelled, unfitted = dataset.train.labelled(rows.train), [dict[int, np.ndarray]() for _ in models]
-        for number, model in enumerate(models):
-            if not model.name.endswith(HEADLESS):
-                self._teachers.append(TeacherNetwork(model, dataset, classes))
-                continue
-            self._teachers.append(teacher := TeacherNetwork(with_empty_head(model, dataset), dataset))
-            self.is_fitted = self.has_logits = can_be_fitted(teacher, dataset, labelled)
-            unfitted[number] = fit_head(teacher, dataset, labelled) if self.has_logits else {}
-            self.probes[number] = teacher.network.model.get_layer(HEAD).get_weights()
-        if classes and len(self.probes) == len(models):
+        if classes and not any(each.has_head for each in networks):
             raise InputError("teacher.classes picks a teacher's classes, and this one has none. Leave it out.")
+        self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(networks)
+        # The teachers' numbers, in the order in which their outputs are given.
+        self._order: Sequence[int] = range(self.count)
+        # By a teacher's number: the kernel and the bias of its probe, and a fingerprint of the network beneath that.
+        self.probes: dict[int, list[np.ndarray]] = {}
+        self._bodies: dict[int, str] = {}
+        labelled, unfitted = dataset.train.labelled(rows.train), [dict[int, np.ndarray]() for _ in networks]
+        for number, stored in enumerate(networks):
+            if stored.has_head:
+                self._teachers.append(TeacherNetwork(stored, dataset, classes))
+                continue
+            self._teachers.append(teacher := TeacherNetwork(with_empty_head(stored, dataset), dataset))
+            self._bodies[number] = digest(network_digest(stored.model), teacher.image_shape)
+            self.is_fitted = self.has_logits = can_be_fitted(teacher, dataset, labelled)
+            unfitted[number] = fit_head(teacher, self._bodies[number], dataset, labelled) if self.has_logits else {}
+            self.probes[number] = teacher.network.model.get_layer(HEAD).get_weights()
         # A probe follows from the run's own labels, which may follow its seed.
         self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers])
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
+        self.objections = [objection for teacher in self._teachers for objection in teacher.objections]
         if scan and self.has_logits:
-            objections = [teacher.objection for teacher in self._teachers if teacher.objection]
             titles = [each.title for each in self._teachers]
-            self.vetting = Vetting(titles, sees_images=True, objections=objections, unfitted=unfitted)
+            self.vetting = Vetting(titles, sees_images=True, reorder=self._reorder, unfitted=unfitted)
+
+    def _reorder(self, order: Sequence[int]) -> None:
+        self._order, self.vetting = order, self.vetting and self.vetting.in_order(order)
 
     def keras_models(self) -> list[keras.Model]:
-        return [teacher.keras_model() for teacher in self._teachers]
+        return [self._teachers[number].keras_model() for number in self._order]
 
     def feature_shapes(self, name: str) -> list[tuple[int, ...]]:
-        return [teacher.feature_shape(name) for teacher in self._teachers]
+        return [self._teachers[number].feature_shape(name) for number in self._order]
 
     def predict(self, weights: Tensors, views: tf.Tensor, stored: tf.Tensor, features: Sequence[str]) -> TeacherOutputs:
         images, remaining, passes = tf.reshape(views, [-1, *views.shape[2:]]), iter(weights), []
@@ -102,17 +117,16 @@ class Online(Teacher):
             return tf.reshape(values, [*views.shape[:2], *values.shape[1:]])
 
         return TeacherOutputs(
-            tf.stack([by_example(forward.logits) for forward in passes], -1),
-            {name: [by_example(forward.features[name]) for forward in passes] for name in features},
+            tf.stack([by_example(passes[number].logits) for number in self._order], -1),
+            {name: [by_example(passes[number].features[name]) for number in self._order] for name in features},
         )
 
 
 def _sizing(source: Source, image_size: ImageSize, dataset: Dataset) -> dict[str, int | str]:
-    side = min(dataset.image_shape[:2])
-    if not str(source).startswith("hf://") and not str(source).endswith("config.json"):
+    """The options that make the source's reader give it at this size, if it can."""
+    side, reader = min(dataset.image_shape[:2]), reader_of(source)
+    if not reader or "nearest_to" not in reader.options:
         return {}
-    return (
-        {"nearest_to": side}
-        if image_size == "nearest"
-        else {"image_size": side if image_size == "views" else image_size}
-    )
+    if image_size == "nearest":
+        return {"nearest_to": side}
+    return {"image_size": side if image_size == "views" else image_size}

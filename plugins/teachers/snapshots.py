@@ -1,10 +1,11 @@
 import contextlib
-import shutil
 import zipfile
+from pathlib import Path
 from typing import Annotated, Literal
 
 from framework import (
     Bank,
+    CacheEntry,
     Count,
     Experiment,
     Incidental,
@@ -14,7 +15,6 @@ from framework import (
     Vetting,
     cached_run,
     digest,
-    locked,
     log,
     make_bank,
     on_chief,
@@ -26,6 +26,7 @@ from framework import (
 from .bank import StoredLogits
 
 MIN_CANDIDATES = 12
+BANK_FILE = "bank.npy"
 
 
 @register("teacher", "snapshots")
@@ -55,10 +56,11 @@ class Snapshots(StoredLogits):
             inputs = experiment.fingerprints
             # The engine notes which cached run is taken, and so by which code.
             self._run = cached_run(experiment, "teachers", candidates)
-            self._folder = self._run.path.parent
-            self._bank_file = self._folder / f"bank-{count}-{dtype}.npy"
+            self._entry = CacheEntry("teachers", self._run.path.parent.name)
+            self._bank = self._entry.within(f"bank-{count}-{dtype}")
+            self._new_bank = self._bank.folder.with_suffix(".npy")
             # A finished teacher need not fit the student's hardware.
-            if not self._bank_file.is_file():
+            if not self._run.summary_file.is_file():
                 experiment.validate()
         except InputError as error:
             raise InputError(f"in teacher.experiment: {error}") from None
@@ -72,39 +74,49 @@ class Snapshots(StoredLogits):
             self.vetting = Vetting([f"teacher {number}" for number in range(count)], trusted=True)
 
     def prepare(self) -> None:
-        if not on_chief(self._has_whole_bank):
+        if not on_chief(self._bank.is_whole):
             with contextlib.ExitStack() as held:
-                on_chief(lambda: held.enter_context(locked(self._folder / ".lock", wait=True)))
-                if not on_chief(self._has_whole_bank):
+                on_chief(lambda: held.enter_context(self._entry.locked()))
+                if not on_chief(self._bank.is_whole):
                     self._build()
-        log.info("The teachers' logits are in %s.", self._bank_file)
+        log.info("The teachers' logits are in %s.", self._bank.folder / BANK_FILE)
         with self._experiment.cluster.together():
-            self.bank = Bank(self._bank_file, self._experiment.dataset)
-
-    def _has_whole_bank(self) -> bool:
-        with contextlib.suppress(InputError):
-            return Bank(self._bank_file, self._experiment.dataset).count == self.count
-        return False
+            self.bank = Bank(self._bank.folder / BANK_FILE, self._experiment.dataset)
 
     def _build(self) -> None:
-        on_chief(self._discard_what_is_damaged)
-        if not on_chief(self._run.summary_file.is_file):
-            log.info("Training the teacher first.")
-            train(self._experiment, self._run.path)
-        candidates = [self._run.snapshots / name for name in on_chief(self._snapshot_names)]
-        if len(candidates) < self._candidates:
-            raise InputError(f"snapshots were deleted from {self._run.snapshots}. Run again to train the teacher anew.")
-        picked = pick_teachers(self._experiment, candidates, self.count)
-        on_chief(lambda: make_bank(self._experiment, picked, self._bank_file, self._dtype, scan="off"))
+        """Training and making a bank both resume, so they work beside the bank's entry, which takes the result."""
+        if not on_chief(self._has_made_bank):
+            on_chief(self._discard_damaged_run)
+            if not on_chief(self._run.summary_file.is_file):
+                log.info("Training the teacher first.")
+                train(self._experiment, self._run.path)
+            candidates = [self._run.snapshots / name for name in on_chief(self._whole_snapshots)]
+            if len(candidates) < self._candidates:
+                raise InputError(f"snapshots were deleted from {self._run.snapshots}. Run again to train the teacher.")
+            picked = pick_teachers(self._experiment, candidates, self.count)
+            on_chief(lambda: make_bank(self._experiment, picked, self._new_bank, self._dtype, scan="off"))
+        on_chief(lambda: self._bank.get(self._take_bank))
 
-    def _snapshot_names(self) -> list[str]:
-        return sorted(path.name for path in self._run.snapshots.glob("epoch_*.keras") if zipfile.is_zipfile(path))
+    def _take_bank(self, folder: Path) -> None:
+        self._new_bank.rename(folder / BANK_FILE)
 
-    def _discard_what_is_damaged(self) -> None:
-        if self._bank_file.is_file():
-            log.warning("The cached bank %s is damaged, so it is made again.", self._bank_file)
-            self._bank_file.unlink()
-        # Picking from what is left of the snapshots would give other teachers under the same fingerprint.
-        if self._run.summary_file.is_file() and len(self._snapshot_names()) < self._candidates:
+    def _has_made_bank(self) -> bool:
+        with contextlib.suppress(InputError):
+            return Bank(self._new_bank, self._experiment.dataset).count == self.count
+        self._new_bank.unlink(missing_ok=True)
+        return False
+
+    def _whole_snapshots(self) -> list[str]:
+        return sorted(path.name for path in self._run.snapshots.glob("epoch_*.keras") if _is_whole_zip(path))
+
+    def _discard_damaged_run(self) -> None:
+        """Picking from what is left of the snapshots would give other teachers under the same fingerprint."""
+        if self._run.summary_file.is_file() and len(self._whole_snapshots()) < self._candidates:
             log.warning("The cached teacher %s lacks some of its snapshots, so it is trained again.", self._run.path)
-            shutil.rmtree(self._run.path)
+            self._entry.within(self._run.path.name).remove()
+
+
+def _is_whole_zip(path: Path) -> bool:
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage can raise nearly anything.
+        return archive.testzip() is None
+    return False

@@ -21,7 +21,7 @@ from tests.support import DATA, dataset, refused, tiny
         ({"y_train": np.array(["a", "b"] * 32)}, ["numbers for labels"]),
         ({"y_train": np.array(["a", "b"] * 32), "y_test": np.array(["c"] * 37)}, ["example 0", "class 'c'"]),
         ({"y_train": np.array(["a", "b"] * 32, object)}, ["astype(str)"]),
-        ({"y_train": np.array(["a", "b", "a", "nan"] * 16)}, ["example 3", "no label"]),
+        ({"y_train": np.array(["a", "b"] * 32), "y_test": np.array(["a", "nan"] * 19)[:37]}, ["example 1", "no label"]),
         ({"y_train": np.array(["a", "b"] * 32), "y_test": np.eye(2)[[0] * 37]}, ["numbers for labels"]),
         ({"y_train": np.arange(64) % 3 + 1, "y_test": np.arange(37) % 3}, ["from 1 to 3", "from 0 to 2"]),
         ({"y_train": np.ones(64)}, ["one class"]),

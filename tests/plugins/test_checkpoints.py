@@ -112,7 +112,7 @@ def test_what_could_be_either_of_two_networks_is_never_guessed():
 def test_a_head_behind_dropout_and_no_head():
     assert_is(loaded(BODY | {f"fc.1.{name}": RIGHT[f"fc.{name}"] for name in ("weight", "bias")}), "resnet14")
     headless = loaded(BODY)
-    assert headless.name.endswith(framework.HEADLESS)
+    assert not framework.StoredNetwork.of(headless).has_head
     logits = headless(images(32)) @ RIGHT["fc.weight"].T + RIGHT["fc.bias"]
     np.testing.assert_allclose(logits, loaded(RIGHT)(images(32)), atol=1e-5)
 

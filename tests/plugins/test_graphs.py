@@ -24,7 +24,8 @@ def traced(name):
 
 
 def stored(name):
-    converted(*traced(name), name).save(f"{name}.keras")
+    network = converted(*traced(name), name)
+    framework.write_keras_file(network.model, network.facts(), f"{name}.keras")
     return f"{name}.keras"
 
 
@@ -46,7 +47,7 @@ def test_the_saved_model_is_stock_keras_and_computes_what_pytorch_does(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_in_training_it_has_pytorchs_outputs_gradients_and_statistics(name):
     graph, expected = traced(name)
-    network = framework.Network(converted(graph, expected, name))
+    network = framework.Network(converted(graph, expected, name).model)
     weights, statistics = (list(map(tf.constant, each.values())) for each in (network.weights(), network.statistics()))
     with tf.GradientTape() as tape:
         tape.watch(weights)
@@ -68,15 +69,16 @@ def test_in_training_it_has_pytorchs_outputs_gradients_and_statistics(name):
     ],
 )
 def test_features_have_the_usual_names_and_their_channels_last(name, expected, block):
-    model = converted(*traced(name), name)
+    stored = converted(*traced(name), name)
+    model = stored.model
     usual = [each for each in model.layers if re.fullmatch(r"stem|stage\d|pool", each.name)]
     assert {each.name: each.output.shape[1:] for each in usual} == expected
     assert model.get_layer(block).output.shape[1:] == expected["stage2"]
-    assert model.name.endswith(framework.HEADLESS) == (name == "dinov2")
+    assert stored.has_head == (name != "dinov2")
 
 
 def test_free_weights_are_vectors_and_so_are_spared_the_weight_decay():
-    weights = framework.Network(converted(*traced("dinov2"), "dinov2")).weights()
+    weights = framework.Network(converted(*traced("dinov2"), "dinov2").model).weights()
     assert all((array.ndim > 1) == name.endswith("/kernel") for name, array in weights.items())
     assert any("cls_token" in name for name in weights)
 
@@ -127,7 +129,7 @@ def test_what_would_compute_something_else_at_another_size_is_refused_there(name
 
 
 def test_a_batch_norm_of_the_logits_is_no_sign_of_a_missing_head():
-    assert not converted(*traced("blurred"), "blurred").name.endswith(framework.HEADLESS)
+    assert converted(*traced("blurred"), "blurred").has_head
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from framework import Experiment, InputError, check_label_texts
+from framework import Experiment, InputError
+from framework.data.label_texts import check_label_texts
 from tests.support import dataset, encoded, examples_of, picture, put_file, refused
 
 SECTION = {"name": "image_folder", "data_dir": "data", "image_size": 8}
@@ -102,7 +103,6 @@ GOOD = table("{}.png,{}\n", "image,label\n")
         ("id,label\n9,sea lion\n" + table("{},{}\n"), ["line 2", "'9'"]),
         (GOOD + "val/2.png,sea lion\n", ["line 6", "no image"]),
         (GOOD + "2.png,éléphant\n", ["line 6", "second time"]),
-        (GOOD.replace("1.png,sea lion", "1.png,#N/A"), ["line 5", "no label"]),
         (GOOD.replace("1.png,sea lion", "1.png,lion, sea"), ["line 5", "quotes"]),
         (GOOD.replace("0.png,", '0.png,"'), ["quotes"]),
         (GOOD.replace("1.png,sea lion", "1.png,Sea Lion"), ["'Sea Lion', 'sea lion'"]),

@@ -144,7 +144,9 @@ def write_labels(**splits):
 )
 def test_a_label_out_of_range_is_quoted_as_stored_with_a_remedy_that_works(stored, advice, labels):
     section = write_labels(train=range(1, 10), validation=[5, stored])
-    with refused("record 1", f"label {stored},", "1 to 9", "dataset.{}={}".format(*advice)):
+    with refused(
+        "record 1", f"label {stored},", "1 to 9" if stored else "begins at 1", "dataset.{}={}".format(*advice)
+    ):
         dataset(**section)
     assert dataset(**section, **dict([advice])).test.labels.tolist() == labels
 

@@ -40,7 +40,11 @@ def teacher_file(classes=12, seed=1, path="teacher.keras"):
     x = keras.layers.Conv2D(5, 3, padding="same", name="stage1")(keras.layers.Rescaling(1 / 64, -2)(pixels))
     x = keras.layers.Dense(16)(keras.layers.Flatten()(x))
     outputs = keras.layers.Dense(classes)(x) if classes else x
-    keras.Model(pixels, outputs, name="net" + framework.HEADLESS * (not classes)).save(path)
+    return saved_with_record(keras.Model(pixels, outputs, name="net"), path, has_head=bool(classes))
+
+
+def saved_with_record(model, path, **record):
+    framework.write_keras_file(model, framework.StoredNetwork(model, **record).facts(), path)
     return path
 
 
@@ -62,7 +66,7 @@ def seen_in_training(config):
 
 
 def stores():
-    return sorted(path.parent for path in Path("cache").rglob("values"))
+    return sorted(path.parent for path in Path("cache/replays").rglob("values"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +104,7 @@ def test_an_example_has_count_views_in_turn_under_any_seed_and_batch_size():
 
 def test_the_draws_are_uniform_and_independent():
     indices, visits = np.divmod(np.arange(20_000), 4)
-    draws = ReplayedDraws(tf.constant(indices), tf.constant(visits))
+    draws = ReplayedDraws(tf.constant(indices), tf.constant(visits), None)
     columns = np.c_[draws.uniform(2), draws.uniform(), draws.integers(below=1000) / 1000]
     assert np.abs(np.sort(columns, 0) - np.linspace(0, 1, 20_000)[:, None]).max() < 0.015
     neighbours = np.c_[columns, np.roll(columns, 1, 0), np.roll(columns, 4, 0), draws.normal()]
@@ -125,7 +129,7 @@ def test_a_store_of_anything_else_is_never_used(notes):
     data["x_train"][47, 0, 0, 0] ^= 1
     np.savez("data.npz", **data)
     assert is_stored_anew(config)
-    for name in ("values", "filled", "signatures"):
+    for name in ("values", "images.npz", ".checksums.json"):
         for folder in stores():
             (folder / name).write_bytes(b"cut short")
         assert is_stored_anew(config)
@@ -155,7 +159,7 @@ def shifted(*, path: pathlib.Path):
 @framework.register("augmentation")
 def slow():
     def wait(indices):
-        time.sleep(4 * pathlib.Path("slow").exists() * (len(list(pathlib.Path("cache").rglob("signatures"))) == 2))
+        time.sleep(4 * pathlib.Path("slow").exists() * any(pathlib.Path("cache/replays").glob(".*.lock")))
         return tf.constant(0.0)
 
     def apply(images, draws):
@@ -240,10 +244,10 @@ def test_storing_goes_on_after_a_kill(monkeypatch):
     config = replaying(plugins=["my_views.py"], model="linear", augmentation="slow") | {"dataset": arrays(count=192)}
     Path("slow").touch()
     killed = start(flag := config_flag(config), "--workdir=run")
-    wait_until(lambda: list(Path("cache").rglob("filled")), killed)
+    wait_until(lambda: list(Path("cache").glob("replays/*/*/[!.]*/values")), killed)
     killed.kill()
     finish(killed, -signal.SIGKILL)
-    done = sum(np.fromfile(path, bool).sum() for path in Path("cache").rglob("filled"))
+    done = sum(path.stat().st_size for path in Path("cache").glob("replays/*/*/[!.]*/values")) // (12 * 4)
     Path("slow").unlink()
     left = re.search(r"outputs for (\d+) views", command(flag, "--workdir=run").stderr)[1]
     assert 0 < done < 192 and done + int(left) == 2 * 192
@@ -289,7 +293,7 @@ def test_the_probe_is_fitted_once_and_sees_only_the_labels_that_the_run_has(note
 def test_a_probe_is_scored_on_images_that_it_was_not_fitted_to():
     pixels = keras.Input((8, 8, 3))
     noise = keras.layers.Flatten()(keras.ops.sin(pixels * 100.0))
-    keras.Model(pixels, noise, name="noise" + framework.HEADLESS).save("noise.keras")
+    saved_with_record(keras.Model(pixels, noise), "noise.keras", has_head=False)
     config = distilling(arrays(), "noise.keras", stored(nearest_colour(), "right.keras"))
     assert framework.Experiment(config).teacher.vetting.titles[0].endswith("right.keras")
     with refused("noise.keras", "where chance is"):
@@ -310,7 +314,7 @@ def test_on_other_data_no_new_probe_stands_in_for_the_runs_teacher():
 def test_the_foundation_experiment_gives_one_row_an_arm():
     dataset, file = folders(range(3), each=24), "--config=experiments/foundation.py"
     given = {"dataset.data_dir": dataset["data_dir"], "dataset.image_size": 8, "labels_per_class": 3, "epochs": 1}
-    given |= {"teacher.sources": teacher_file(0), "init_from": "start.keras"}
+    given |= {"teacher.sources": teacher_file(0), "teacher.image_size": "nearest", "init_from": "start.keras"}
     body = keras.layers.Conv2D(4, 1, name="conv_stem"), keras.layers.BatchNormalization(name="bn1")
     blocks = keras.layers.Conv2D(4, 1, name="blocks.0"), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(7)
     keras.Sequential([keras.Input((8, 8, 3)), *body, *blocks]).save("start.keras")

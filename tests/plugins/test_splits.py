@@ -43,7 +43,7 @@ def test_the_roles_of_folders(folders, options, reported, validation, notes):
     loaded = dataset(**SECTION, **options)
     assert folder_of(loaded.train) == folders.split()[0]
     assert (folder_of(loaded.test), folder_of(loaded.validation)) == (reported, validation)
-    assert f"'{reported.lower()}' is reported" in notes() and ("chooses the best" in notes()) == bool(validation)
+    assert f"'{reported.lower()}' is reported" in notes() and ("picks the best" in notes()) == bool(validation)
 
 
 def test_a_test_folder_without_labels_is_passed_over_unless_it_is_asked_for(notes):
@@ -100,7 +100,7 @@ def test_shards_keep_the_roles_of_the_folders(folders):
 
 
 def with_validation(labels):
-    np.savez("data.npz", **DATA, x_val=DATA["x_train"], y_val=labels)
+    np.savez("data.npz", **DATA, x_val=DATA["x_train"] ^ 1, y_val=labels)
     return tiny(dataset={"name": "npz", "path": "data.npz"}, epochs=4)
 
 

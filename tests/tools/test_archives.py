@@ -101,11 +101,11 @@ def test_any_usual_type_of_label(column, names):
 @pytest.mark.parametrize(
     ("column", "cause"),
     [
-        ([[1], [0, 2]], "Several labels"),
+        ([[1], [0, 2]], "several labels"),
         (["a|b", "a"], "several labels"),
         ([0.5, 1], "whole"),
         ([1, -2], "-2"),
-        (["nan", "a"], "'nan'"),
+        (["nan", "a"], "one class"),
         (["Cat", "cat"], "Spell one class"),
     ],
 )
@@ -209,7 +209,7 @@ def test_a_tars_class_names_and_other_splits():
 @pytest.mark.parametrize(
     ("members", "keep", "cause"),
     [
-        (examples(["0", "1 2"]), None, "Several labels"),
+        (examples(["0", "1 2"]), None, "several labels"),
         ([*examples("0"), *examples("1")], None, "comes twice"),
         (examples("01", "txt"), None, "has no labelled image"),
         (sorted(examples("01"), key=lambda member: member[0][-1]), None, "next to each other"),

@@ -40,9 +40,9 @@ MODELS = {
 
 
 def exported(path, ending):
-    model = framework.load_network(path)
-    facts = facts_of(model, model.class_names)
-    return in_float(model, facts, ending), facts
+    stored = framework.load_stored(path)
+    facts = facts_of(stored)
+    return in_float(stored.model, facts, ending), facts
 
 
 def assert_computes(network, model):
@@ -131,7 +131,7 @@ def test_onnx_runtime_reports_to_nobody(monkeypatch):
 
 def examples_for(facts, **changes):
     experiment = framework.Experiment(tiny(dataset=arrays(), **changes))
-    return Examples(experiment, framework.load_network("teacher.keras"), facts)
+    return Examples(experiment, framework.load_stored("teacher.keras"), facts)
 
 
 @both_formats
@@ -160,7 +160,7 @@ def test_the_table_matches_classes_and_refuses_a_network_that_has_seen_the_test_
     network, facts = exported("second", ".onnx")
     Path("second.onnx").write_bytes(network.with_facts(network.data, facts))
     for sources in (["first", "second.onnx"], ["first", "second/model.keras", "second.onnx"]):
-        with refused(sources[1], "trained on the test images"):
+        with refused(sources[1], "has trained on"):
             measure(sources, None, {}, 1)
     stored(nearest_colour(range(11, -1, -1), size=16), "other.keras", list(map(str, range(11, -1, -1))))
     run, file, other = measure(["second", "second.onnx", "other.keras"], None, {}, 1)
@@ -229,7 +229,10 @@ def test_the_manuals_path_from_a_run_to_a_classified_photo(run, ending):
     photo[5:-5, 110:190] = COLOURS[7]
     Image.fromarray(photo).save("photo.jpg")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
-    script = "import sys; sys.modules.update(framework=None, tensorflow=None)\n" + next(b for b in blocks if file in b)
+    lines = (
+        blocks[0] if ending == ".onnx" else re.sub(r"(?s)session = .*?argmax\(\)\]\n", lambda _: blocks[2], blocks[0])
+    )
+    script = "import sys; sys.modules.update(framework=None, tensorflow=None)\n" + lines
     variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
     assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True) == f"{NAMES[7]}\n"
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import framework
 from framework import InputError
 
-from .labels import Archive, Example
+from .labels import Archive, Record
 
 ROWS_PER_READ = 64
 
@@ -35,21 +36,29 @@ class Parquet(Archive):
         self._label = "" if self._one_hot else _the_one("label_column", label, others, usual, training, types)
         self.class_names = self._listed.get(self._label, [])
 
-    def read(self, file: Path, images: bool) -> Iterator[Example]:
+    def read(self, file: Path, images: bool) -> Iterator[Record]:
         with _opened(file) as opened:
             schema = opened.schema_arrow
             if self._image not in schema.names:
                 raise InputError(f"{file} has no column '{self._image}'. Give all files the same columns.")
             if _class_labels(schema).get(self._label) not in (None, self._listed.get(self._label)):
                 raise InputError(f"{file} lists other classes than the training split. Number them alike.")
-            batches = opened.iter_batches(
-                ROWS_PER_READ, columns=[*(self._one_hot or [self._label]), *[self._image] * images]
-            )
+            wanted = self._one_hot or [self._label]
+            has_labels = set(wanted) <= set(schema.names)
+            columns = [*(wanted if has_labels else ()), *([self._image] if images else ())]
+            batches = opened.iter_batches(ROWS_PER_READ, columns=columns)
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                 place, image = f"{file}, row {number},", row.get(self._image)
                 if isinstance(image, dict) and (image := image.get("bytes")) is None:
                     raise InputError(f"{place} holds only the path of its image. Use the folder of images itself.")
-                yield place, image or b"", [name for name in self._one_hot if row.get(name)] or row.get(self._label)
+                yield place, image or b"", self._label_in(row, place) if has_labels else framework.ABSENT
+
+    def _label_in(self, row: dict[str, Any], place: str) -> Any:
+        if not self._one_hot:
+            return row[self._label]
+        if all(row[name] is None for name in self._one_hot):
+            return None
+        return framework.one_hot_label([name for name in self._one_hot if row[name]], place)
 
 
 @contextlib.contextmanager

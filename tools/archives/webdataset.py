@@ -12,7 +12,7 @@ from typing import Any
 import framework
 from framework import InputError
 
-from .labels import Archive, Example
+from .labels import Archive, Record
 
 MAX_MEMBER_BYTES = 1 << 30
 LABEL_ENDINGS = ("cls", "cls.txt", "class", "label", "index")
@@ -25,9 +25,9 @@ class WebDataset(Archive):
         self._image, self._label = image, label
         for file in (folder / "classnames.txt" for folder in training.parents if folder.is_relative_to(root)):
             if file.is_file() and not self.class_names:
-                self.class_names = [name for name in file.read_text("utf-8-sig", "replace").splitlines() if name]
+                self.class_names = framework.read_class_names(file)
 
-    def read(self, file: Path, images: bool) -> Iterator[Example]:
+    def read(self, file: Path, images: bool) -> Iterator[Record]:
         for key, members in itertools.groupby(_members(file, images), lambda member: member[0]):
             place, listed = f"{file}, example {key},", [member[1:] for member in members]
             if len(parts := dict(listed)) < len(listed):
@@ -51,25 +51,44 @@ class WebDataset(Archive):
         except ValueError as error:
             raise InputError(f"{place} has a label that cannot be read ({error}). Pack it again.") from None
         keys = [self._label] if self._label else ["label", "cls", "class", "labels"]
-        return next((stated[key] for key in keys if key in stated), None) if isinstance(stated, dict) else stated
+        if not isinstance(stated, dict):
+            return stated
+        return next((stated[key] for key in keys if key in stated), framework.ABSENT)
 
 
 def _members(file: Path, images: bool) -> Iterator[tuple[str, str, bytes]]:
     """Each file's name, its ending and its contents."""
     try:
         with tarfile.open(file) as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            for member in archive:
                 folder, _, name = member.name.rpartition("/")
                 if member.size > MAX_MEMBER_BYTES:
                     raise InputError(f"{member.name} in {file} is above the limit of 1 GiB. Remove it.")
                 if not member.isdir() and not name.startswith("."):
                     is_wanted = images or not framework.IMAGE_NAME.search(name)
-                    stream, (key, _, ending) = is_wanted and archive.extractfile(member), name.partition(".")
-                    yield f"{folder}/{key}".lstrip("/"), ending.lower(), stream.read() if stream else b""
+                    key, _, ending = name.partition(".")
+                    yield (
+                        f"{folder}/{key}".lstrip("/"),
+                        ending.lower(),
+                        _contents(archive, member) if is_wanted else b"",
+                    )
             archive.fileobj.seek(archive.offset)  # tarfile takes a cut between two members for the end.
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError("it has no end marker")
-    except (tarfile.TarError, EOFError, OSError, KeyError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{file} is truncated, a Git LFS pointer or not a tar ({cause}). Download it again.") from None
+
+
+def _contents(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    """A link has those of the member that it leads to."""
+    try:
+        stream = archive.extractfile(member)
+    except (KeyError, RecursionError):
+        stream = None
+    if stream is None:
+        raise InputError(
+            f"{member.name} in {archive.name!s} is neither a file nor a link to one in the tar. Pack it again, with "
+            "tar --dereference."
+        )
+    return stream.read()

@@ -73,7 +73,7 @@ def _beside_pytorch(options: Options, name: str, inference: bool) -> None:
 
 
 def _side_of(name: str) -> int:
-    return framework.load_network(f"hf://{name}").input_shape[1]
+    return framework.load_stored(f"hf://{name}").model.input_shape[1]
 
 
 def overheads(options: Options) -> None:

@@ -6,11 +6,20 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import UNLABELLED, Experiment, InputError, Split, TeacherNetwork, as_evaluated, process_images, progress
+from framework import (
+    UNLABELLED,
+    Experiment,
+    InputError,
+    Split,
+    StoredNetwork,
+    TeacherNetwork,
+    as_evaluated,
+    process_images,
+    progress,
+)
 
 CALIBRATION_ROWS, JUDGING_ROWS = 256, 2000
 # The judging images are held in memory, as 1 GiB at most.
@@ -26,21 +35,20 @@ class Judging(NamedTuple):
 
 
 class Examples:
-    """The data of `experiment`, as a `model` with these `facts` reads it."""
+    """The data of `experiment`, as the `stored` network with these `facts` reads it."""
 
-    def __init__(self, experiment: Experiment, model: keras.Model, facts: Mapping[str, Any]) -> None:
+    def __init__(self, experiment: Experiment, stored: StoredNetwork, facts: Mapping[str, Any]) -> None:
         self._experiment, self.dataset = experiment, experiment.dataset
         self._shape = (*facts["image_size"], facts["channels"])
-        reading = self.dataset.reading._replace(crop=facts["crop"], antialias=facts["antialias"])
         whole_size = self.dataset.whole_size if self._shape == self.dataset.image_shape else None
-        as_read = replace(self.dataset, image_shape=self._shape, reading=reading, whole_size=whole_size)
+        as_read = replace(self.dataset, image_shape=self._shape, reading=stored.reading, whole_size=whole_size)
         self._decoded = tf.function(partial(as_evaluated, as_read), [tf.TensorSpec([None], tf.string)], autograph=False)
         # None unless its classes can be matched with the dataset's, as a teacher's are.
         self.matched: TeacherNetwork | None = None
         with contextlib.suppress(InputError):
-            self.matched = None if (own := TeacherNetwork(model, self.dataset)).classes.objection else own
+            self.matched = None if (own := TeacherNetwork(stored, self.dataset)).classes.objection else own
         if self.dataset.image_shape[2] not in (1, self._shape[2]) and not self.dataset.train.encoded:
-            raise InputError(f"{model.origin.path} takes {self._shape[2]} channel(s). Give data with as many.")
+            raise InputError(f"{stored.source} takes {self._shape[2]} channel(s). Give data with as many.")
 
     @cached_property
     def calibration(self) -> np.ndarray:

@@ -93,7 +93,7 @@ class Format(ABC):
             raise
         except OSError as error:
             raise StillhouseError(
-                f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR."
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror or error}. Free some space, or set TMPDIR."
             ) from None
         except Exception as error:
             cause = " ".join(str(error).split())[:300]

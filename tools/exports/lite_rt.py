@@ -11,7 +11,8 @@ import flatbuffers
 import numpy as np
 import tensorflow as tf
 
-from ..outputs import one_line_on_failure
+from framework import naming_a_full_disk
+
 from ..runtimes import FACTS, LiteRt, lite_rt
 from .formats import Format, Operation
 
@@ -27,7 +28,7 @@ class LiteRtFormat(Format):
     def _converted(self) -> bytes:
         lite_rt()
         # The converter would save it too, but on a full disk go on without the signature.
-        with one_line_on_failure(self._scratch):
+        with naming_a_full_disk():
             tf.saved_model.save(tf.Module(), self._scratch, self._forward.get_concrete_function())
         try:
             return self._converter().convert()

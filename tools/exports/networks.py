@@ -1,7 +1,6 @@
 """From a Keras model to a file that has been checked in its runtime."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import framework
-from framework import HEADLESS, InputError, count_outputs, log
+from framework import InputError, StoredNetwork, count_outputs, log
 
 from .examples import pictures
 from .formats import Format, with_both_logits
@@ -26,33 +25,26 @@ def input_shape(model: keras.Model) -> tuple[int | None, ...]:
     return tuple(declared[1:])
 
 
-def facts_of(model: keras.Model, class_names: Sequence[str]) -> dict[str, Any]:
-    """What a user of the file must know, and what the report shows of it."""
-    *declared, channels = input_shape(model)
-    reading = framework.Reading()._asdict() | {key: value for key, value in model.reading.items() if value is not None}
-    size: Any = declared if all(declared) else np.resize(reading.get("image_size", 0), 2).tolist()
-    if not all(size) or len(size) != 2 or not channels:
-        raise InputError(f"{model.origin.path} does not say what size of image it takes. Give a run that trained it.")
-    shape, is_headless = (size[0], size[1], channels), model.name.endswith(HEADLESS)
-    outputs = model.outputs[0].shape[-1] if is_headless else max(count_outputs(model, shape, str(model.origin.path)), 2)
-    if len(class_names) not in (0, outputs):
-        raise InputError(
-            f"{model.origin.path} has {outputs} outputs and {len(class_names)} class names. Correct those."
-        )
-    prints = model.origin.run.identity()["fingerprints"] if model.origin.run else {}
+def facts_of(stored: StoredNetwork) -> dict[str, Any]:
+    """The network's record, with what else a user of the file must know and what the report shows of it."""
+    model, (*declared, channels) = stored.model, input_shape(stored.model)
+    size: Any = declared if all(declared) else stored.image_size
+    if not size or len(size) != 2 or not channels:
+        raise InputError(f"{stored.source} does not say what size of image it takes. Give a run that trained it.")
+    shape = (size[0], size[1], channels)
+    outputs = max(count_outputs(model, shape, str(stored.source)), 2) if stored.has_head else model.outputs[0].shape[-1]
+    if len(names := stored.class_names) not in (0, outputs):
+        raise InputError(f"{stored.source} has {outputs} outputs and {len(names)} class names. Correct those.")
     try:
         macs = framework.Network(model).count_macs(shape)
     except InputError:
         macs = None
-    return reading | {
-        "image_size": size,
+    return stored.facts() | {
+        "image_size": list(size),
         "channels": channels,
-        "class_names": list(class_names),
         "outputs": outputs,
-        "headless": is_headless,
         # Frozen weights count too.
         "parameters": sum(math.prod(each.shape) for each in model.weights if not each.name.startswith("moving_")),
-        "data": {key: prints.get(key) for key in ("training_data", "test_data")},
         "macs": macs,
         "precision": "float32",
     }

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 import framework
-from framework import Experiment, InputError, RunFolder, config_from_flags
+from framework import Experiment, InputError, RunFolder, StoredNetwork, config_from_flags
 
 from ..exports.examples import Examples, pictures
 from ..exports.networks import facts_of, in_float
@@ -28,7 +27,7 @@ ROUNDS, SECONDS_A_TURN = 15, 0.1
 @dataclass
 class Deployed:
     name: str
-    model: keras.Model
+    stored: StoredNetwork
     runtime: Runtime
     facts: dict[str, Any]
     size: int
@@ -42,7 +41,7 @@ def measure(sources: Sequence[str], config: str | None, overrides: dict[str, str
     experiment = _experiment(sources, config, overrides)
     ending = next(suffix for each in sources if (suffix := Path(each).suffix.lower()) in RUNTIMES)
     networks = [_opened(source, ending, threads) for source in sources]
-    classifiers = [(each, _checked_examples(experiment, each)) for each in networks if not each.facts["headless"]]
+    classifiers = [(each, _checked_examples(experiment, each)) for each in networks if each.stored.has_head]
     for network, examples in classifiers:
         network.accuracy = examples.test_accuracy(network.runtime)
     _time_in_turns(networks)
@@ -95,32 +94,25 @@ def _experiment(sources: Sequence[str], config: str | None, overrides: dict[str,
 
 def _opened(source: str, ending: str, threads: int) -> Deployed:
     path = Path(source).expanduser()
-    model = framework.load_network(path if path.exists() else source)
+    stored = framework.load_stored(path if path.exists() else source)
     if path.suffix.lower() in RUNTIMES:
         runtime = open_export(path, threads)
-        return Deployed(source, model, runtime, runtime.facts, path.stat().st_size)
-    network = in_float(model, facts := facts_of(model, model.class_names), ending)
+        return Deployed(source, stored, runtime, runtime.facts, path.stat().st_size)
+    network = in_float(stored.model, facts := facts_of(stored), ending)
     data = network.with_facts(network.data, facts)
-    return Deployed(source, model, network.run(data, threads), facts, len(data))
+    return Deployed(source, stored, network.run(data, threads), facts, len(data))
 
 
 def _checked_examples(experiment: Experiment, network: Deployed) -> Examples:
-    examples, dataset, own = (
-        Examples(experiment, network.model, network.facts),
-        experiment.dataset,
-        network.facts["data"],
-    )
+    examples = Examples(experiment, network.stored, network.facts)
     if not examples.matched:
         raise InputError(f"the classes of {network.name} do not match the dataset's. Report on it apart.")
-    seen = examples.matched.trained_on
-    # An export does not list its training images, so it may have seen any that its run did not hold out.
-    if not len(seen) and own["training_data"] == dataset.train.fingerprint:
+    seen, dataset = examples.matched.trained_on, experiment.dataset
+    # An earlier release's export has fingerprints of its splits, and may have seen any of their training images.
+    own = network.facts.get("data", {})
+    if own.get("training_data") == dataset.train.fingerprint and own["test_data"] != dataset.test.fingerprint:
         seen = dataset.train.checksums
-    if own["test_data"] != dataset.test.fingerprint and np.isin(dataset.test.checksums, seen).mean() > 0.01:
-        raise InputError(
-            f"{network.name} may have trained on the test images, which are not those of its own run. Give that run "
-            "first, or train all with the same holdout."
-        )
+    experiment.refuse_seen(network.name, seen)
     return examples
 
 

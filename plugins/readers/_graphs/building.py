@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import HEADLESS, InputError, log
+from framework import InputError, Reading, StoredNetwork, log
 
 from ...models._layers import normalisation
 from .features import KERNELS, Node, feature_names, inputs_of, is_channels_first
@@ -21,8 +21,7 @@ _FAILURES = (ValueError, TypeError, tf.errors.OpError)
 _PASSING = ("constant", "view", "squeeze", "clone", "alias", "getitem")
 
 
-def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> keras.Model:
-    """It has `class_names` and a `reading`."""
+def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> StoredNetwork:
     nodes = [_with_short_names(node) for node in graph["nodes"]]
     if unknown := sorted({node["op"] for node in nodes} - {"input", "constant", *OPERATIONS}):
         raise InputError(
@@ -34,13 +33,14 @@ def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source
         nodes.pop()
     if graph["note"]:
         log.info("%s %s", source, graph["note"])
+    is_headless = _lacks_a_head(nodes) if graph["is_headless"] is None else graph["is_headless"]
+    graph = {**graph, "is_headless": is_headless}
     model = _built(graph, nodes, arrays, source)
     if not _takes_any_size(model, arrays):
         model = _built(graph, nodes, arrays, source, is_fixed=True)
     _compare(model, arrays, source)
-    model.class_names = tuple(graph["class_names"])
-    model.reading = {"image_size": graph["size"]} | ({"crop": graph["crop"]} if graph["crop"] else {})
-    return model
+    reading = Reading(graph["crop"]) if graph["crop"] else Reading()
+    return StoredNetwork(model, tuple(graph["class_names"]), tuple(graph["size"]), reading, has_head=not is_headless)
 
 
 def _with_short_names(node: Node) -> Node:
@@ -57,9 +57,7 @@ def _built(
     is_fixed: bool = False,
 ) -> keras.Model:
     site = Site(keras.Input((*graph["size"], len(graph["mean"])), name="pixels"))
-    parameters = {node["name"] for node in nodes if node["parameter"]}
-    weighted = [node for node in nodes if parameters & set(inputs_of(node.get("arguments")))]
-    is_headless = _lacks_a_head(nodes, weighted) if graph["is_headless"] is None else graph["is_headless"]
+    weighted, is_headless = _weighted(nodes), graph["is_headless"]
     names = feature_names(nodes, {node["name"] for node in weighted})
     head = next((node for node in reversed(weighted) if node["op"] in KERNELS), None)
     pooled = nodes[-1]["name"] if is_headless or not head else next(inputs_of(head["arguments"]))
@@ -84,11 +82,17 @@ def _built(
         for name in names.get(node["name"], ()):
             value = _named(value, name)
         values[node["name"]] = value
-    return keras.Model(site.pixels, value.arranged(), name=graph["name"] + HEADLESS * is_headless)
+    return keras.Model(site.pixels, value.arranged(), name=graph["name"])
 
 
-def _lacks_a_head(nodes: list[Node], weighted: list[Node]) -> bool:
+def _weighted(nodes: list[Node]) -> list[Node]:
+    parameters = {node["name"] for node in nodes if node["parameter"]}
+    return [node for node in nodes if parameters & set(inputs_of(node.get("arguments")))]
+
+
+def _lacks_a_head(nodes: list[Node]) -> bool:
     """Logits come from a kernel, with at most a batch norm of vectors or the pooling of SqueezeNet after it."""
+    weighted = _weighted(nodes)
     last = next((node for node in reversed(nodes) if node["op"] not in _PASSING), nodes[0])
     if "batch_norm" in last["op"] and len(last["shape"][0]) == 2:
         return len(weighted) < 2 or weighted[-2]["op"] != "linear"

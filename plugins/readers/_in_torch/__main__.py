@@ -1,5 +1,6 @@
 """Given a folder with a request.json, it adds graph.json and graph.npz, or refusal.txt."""
 
+import errno
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .definitions import from_checkpoint
-from .errors import REFUSED, RefusalError
+from .errors import CANNOT_WRITE, REFUSED, RefusalError
 from .hub import from_folder
 from .tracing import trace
 
@@ -32,3 +33,8 @@ if __name__ == "__main__":
     except RefusalError as error:
         (given / "refusal.txt").write_text(str(error), encoding="utf-8")
         sys.exit(REFUSED)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(error.strerror, file=sys.stderr)
+        sys.exit(CANNOT_WRITE)

@@ -3,7 +3,7 @@
 It has no __init__.py, so that the search for plugins does not import it.
 """
 
-REFUSED = 2
+REFUSED, CANNOT_WRITE = 2, 3
 
 
 class RefusalError(Exception):

@@ -114,10 +114,10 @@ def test_an_honest_foreign_bank_is_accepted_however_weak_sorted_or_stored(seed):
 def test_the_verdict_is_cached_until_the_file_changes_and_the_scan_can_be_turned_off():
     dataset = labelled(DATA["y_train"])
     np.save("bank.npy", np.load(REFERENCE / "bank.npy"))
-    Bank(Path("bank.npy"), dataset)
-    (verdict,) = Path("cache/scanned-banks").glob("*/scan.json")
-    verdict.write_text('{"sha256": "as cached"}')
-    assert Bank(Path("bank.npy"), dataset).fingerprint == "as cached"
+    fingerprint = Bank(Path("bank.npy"), dataset).fingerprint
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(Bank, "_scan")
+        assert Bank(Path("bank.npy"), dataset).fingerprint == fingerprint
     np.save("bank.npy", np.load("bank.npy")[::-1])
     assert Bank(Path("bank.npy"), dataset, scan=False).count == 5
     with refused("other images"):

@@ -143,8 +143,7 @@ def test_teachers_are_checked_on_the_labelled_rows_and_can_teach_without_any():
     np.save("bank.npy", expected_logits(draw(192)[0]))
     framework.check(distilling(arrays(), path="bank.npy") | few)
     np.savez("none.npz", **dict(np.load("data.npz")) | {"y_train": np.full(192, -1)})
-    with refused("dataset.classes"):
-        dataset(name="npz", path="none.npz")
+    assert dataset(name="npz", path="none.npz").classes == CLASSES
     config = distilling({"name": "npz", "path": "none.npz", "classes": CLASSES}, right, shifted)
     framework.check(config)
     config["teacher"]["sources"] = [right]
@@ -162,7 +161,7 @@ def test_a_search_judges_on_labelled_rows():
 def test_arrays_and_shards_mark_an_unlabelled_example_with_minus_one():
     with refused("only the labels -1 and 1"):
         dataset(**npz(np.arange(64) % 2 * 2 - 1))
-    with refused("Only a training example"):
+    with refused("only a training image"):
         dataset(**npz(HIDDEN, y_test=np.r_[-1, DATA["y_test"][1:]]))
 
     def shards(*labels, **options):
@@ -190,14 +189,13 @@ def test_a_label_file_marks_it_with_an_empty_cell(ending):
 
     for number in range(5):
         put_file(f"data/train/{number}.png", encoded(picture(number)))
-    training = (None, "train"), (-1, "train"), (1, "train")
+    training = (None, "train"), (2, "train"), (1, "train")
     loaded = load(*training, (1, "test"))
-    assert [label if label < 0 else loaded.class_names[label] for label in loaded.train.labels] == [-1, "-1", "1"]
+    assert [label if label < 0 else loaded.class_names[label] for label in loaded.train.labels] == [-1, "2", "1"]
     assert not len(load(*training, (None, "test")).test)
-    with refused("4.png", "Only a training image"):
+    with refused("4.png", "only a training image"):
         load(*training, (1, "test"), (None, "test"))
-    with refused("only 'NaN'", "empty the cell"):
-        load(*training, ("NaN", "train"))
+    assert load(*training, ("NaN", "train"), (1, "train")).train.labels.tolist() == [-1, 1, 0, -1, 0]
 
 
 @pytest.mark.slow

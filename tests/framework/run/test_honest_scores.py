@@ -90,10 +90,10 @@ def test_copies_of_training_images_are_refused_in_folders_and_can_be_dropped():
 
 
 def test_copies_in_arrays_are_counted_and_uneven_classes_get_a_balanced_accuracy():
-    images, labels = (np.concatenate([DATA[f"{each}_test"], DATA[f"{each}_train"][:5]]) for each in "xy")
+    images, labels = (np.concatenate([DATA[f"{each}_test"], DATA[f"{each}_train"][:1]]) for each in "xy")
     np.savez("copies.npz", **DATA | {"x_test": images, "y_test": labels})
     summary = framework.train(tiny(dataset={"name": "npz", "path": "copies.npz"}), "run")
-    assert summary["splits"]["test"] == {"name": "test", "examples": 42, "copies": 5}
+    assert summary["splits"]["test"] == {"name": "test", "examples": 38, "copies": 1}
     right = np.argmax(framework.load_network("run")(images.astype("float32")), 1) == labels
     expected = np.mean([right[labels == label].mean() for label in set(labels)])
     assert summary["final"]["balanced_accuracy"] == pytest.approx(expected) != right.mean()

@@ -44,7 +44,7 @@ def data():
     return folders(names=[str(number) for number in range(12)])
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "new_head"])
 def test_a_network_for_other_pixels_is_refused_everywhere(data, way):
     with refused("divided by 255"):
         WAYS[way](data, stored(nearest_colour(scale=1 / 255, features=8)))

@@ -37,7 +37,10 @@ def test_the_accuracy_is_logged_and_kept_and_the_scan_is_no_part_of_the_identity
     ("teacher", "causes"),
     [
         (constant, ["8.3%", "where chance is", "normalisation"]),
-        (lambda: nearest_colour(scale=1 / 255), ["100.0% on pixels that are divided by 255", "Rescaling"]),
+        (
+            lambda: nearest_colour(scale=1 / 255),
+            ["100.0% on pixels that are divided by 255", "--mean=0,0,0 --deviation=1,1,1"],
+        ),
         (lambda: nearest_colour(scale=1 / 127.5, offset=-1), ["scaled to -1 to 1"]),
         (lambda: nearest_colour(AS_TEXT), ["16.7%", "but 100.0%", "sorted as text", "0,1,4,5,6,7,8,9,10,11,2,3"]),
         (lambda: nearest_colour([1, 2, 0, *range(3, CLASSES)]), ["75.0%", "another order", "2,0,1,3,4"]),

@@ -7,9 +7,6 @@ from collections.abc import Collection
 
 from ..base.errors import InputError
 
-# What spreadsheets, pandas, R, JSON and databases write for a missing value.
-MISSING_LABELS = frozenset({"", "#N/A", "N/A", "n/a", "NA", "<NA>", "NaN", "nan", "NULL", "null", "[]"})
-
 
 def check_label_texts(names: Collection[str], source: object, joined_labels: bool = False) -> None:
     """Refuses a class in two spellings and, unless they are `joined_labels`, several labels to an image."""
@@ -23,7 +20,10 @@ def check_label_texts(names: Collection[str], source: object, joined_labels: boo
             meaning = float(name)
         spellings[meaning].append(name)
     if same := next((each for each in spellings.values() if len(each) > 1), None):
-        raise InputError(f"{source} has the labels {same}. Spell one class in one way, and two classes differently.")
+        raise InputError(
+            f"{source} has the labels {same}. Spell one class in one way. If they are two, list all classes in "
+            "class_names."
+        )
     if not joined_labels and (lists := _lists_among(set(names))):
         raise InputError(
             f"{source} gives several labels to an image, such as '{min(lists)}', which is not supported. Give each "
