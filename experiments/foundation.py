@@ -38,7 +38,7 @@ def get_config() -> ConfigDict:
                 "image_size": "views",
                 "count": 4,
             },
-            "evaluators": {"agreement": {"every_epoch": False}},
+            "evaluators": {"agreement": {"every_epoch": False}, "per_class": {}},
             "optimizer": {"name": "adamw"},
             "schedule": {"name": "cosine", "learning_rate": 4e-4, "warmup_epochs": 0.5},
         }
@@ -49,4 +49,4 @@ def get_arms() -> dict[str, dict[str, Any]]:
     # On 50 labels, training only the classifier beat every fine-tuning that was tried. These are MobileNetV3's
     # layers, so another student needs other patterns.
     head_only = {"freeze": ("conv_*", "bn1", "blocks*"), "schedule.learning_rate": 2e-3}
-    return {"alone": {"loss.name": "cross_entropy", "evaluators": None, **head_only}, "distilled": {}}
+    return {"alone": {"loss.name": "cross_entropy", "evaluators": "per_class", **head_only}, "distilled": {}}

@@ -4,6 +4,7 @@ from .base.cache import CacheEntry as CacheEntry
 from .base.cache import cache_root as cache_root
 from .base.cache import cached as cached
 from .base.cache import is_dry_run as is_dry_run
+from .base.checksums import are_among as are_among
 from .base.console import log as log
 from .base.console import progress as progress
 from .base.errors import DivergedError as DivergedError
@@ -122,10 +123,12 @@ from .modes.prediction import Predictor as Predictor
 from .modes.pruning import prune as prune
 from .modes.scoring import evaluate as evaluate
 from .modes.scoring import experiment_of as experiment_of
+from .modes.scoring import teacher_of as teacher_of
 from .modes.teaching import make_bank as make_bank
 from .modes.teaching import pick_teachers as pick_teachers
 from .modes.training import check as check
 from .modes.training import train as train
+from .nets.class_names import imagenet_names as imagenet_names
 from .nets.features import layers_by_path as layers_by_path
 from .nets.network import Forward as Forward
 from .nets.network import Network as Network

@@ -17,6 +17,8 @@ from torch import nn
 from torch.nn import functional
 
 FOLDER = Path(__file__).parent / "reference" / "pytorch"
+# Those that the networks below apply to their weights.
+OPERATIONS = ("cat", "mul", "index", "_native_batch_norm_legit")
 MEAN, DEVIATION, SIZE, CLASSES = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), 16, 5
 
 
@@ -92,6 +94,49 @@ class Spectral(Mobile):
         return super().forward(torch.cumsum(x, 2))
 
 
+class Noisy(nn.Module):
+    """Dropout, and stochastic depth as timm, torchvision and transformers each write it."""
+
+    def __init__(self):
+        import timm
+        import torchvision
+        from transformers.models.swin.modeling_swin import SwinDropPath
+
+        super().__init__()
+        self.first, self.fc = nn.Conv2d(3, 4, 3, 4), nn.Linear(4, CLASSES)
+        depths = timm.layers.DropPath(0.1), torchvision.ops.StochasticDepth(0.2, "row"), SwinDropPath(0.3)
+        self.noises = nn.ModuleList([*depths, nn.Dropout2d(0.4), nn.Dropout(0.5), nn.Dropout(0.0)])
+
+    def forward(self, x):
+        x = self.first(x)
+        for noise in self.noises:
+            x = x + noise(x.tanh())
+        tokens = x.flatten(2).transpose(1, 2)[:, None]
+        attended = functional.scaled_dot_product_attention(tokens, tokens, tokens, dropout_p=0.6 * self.training)
+        return self.fc(attended.mean((1, 2)))
+
+
+class Standardised(nn.Module):
+    """Its weights are computed with: kernels as in BiT and NFNets, a bias as in BEiT, and a resized table."""
+
+    def __init__(self):
+        import timm
+
+        super().__init__()
+        self.first, self.second = timm.layers.StdConv2d(3, 4, 3, 2), timm.layers.ScaledStdConv2d(4, 4, 3, groups=4)
+        self.table, self.half_bias = nn.Parameter(torch.randn(1, 4, 3, 3)), nn.Parameter(torch.randn(2))
+        self.fc = nn.Linear(4, CLASSES, bias=False)
+
+    def forward(self, x):
+        x = self.second(self.first(x).tanh()) * functional.interpolate(self.table, (8, 8), mode="bicubic")
+        return functional.linear(x.mean((2, 3)), self.fc.weight, torch.cat([self.half_bias, torch.zeros(3)]))
+
+
+class Jittery(Mobile):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x) if self.training else x)
+
+
 def swin():
     import timm
 
@@ -126,27 +171,43 @@ def seeded(build, seed=0):
 
 def in_training(model, pixels):
     images = torch.tensor((pixels / 255 - MEAN) / DEVIATION).permute(0, 3, 1, 2)
-    outputs = model.double().train()(images)
+    model.double().train(not isinstance(model, Noisy | Jittery))
+    outputs = model(images)
     (outputs * torch.arange(outputs.numel()).reshape(outputs.shape).cos()).sum().backward()
     means = [each.running_mean for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)]
     return {
         "training_outputs": outputs.detach().numpy(),
         "gradient_norms": np.sort([each.grad.norm().item() for each in model.parameters()]),
         "moving_means": np.sort(torch.cat([torch.zeros(0), *means]).numpy()),
+        "sgd_losses": ten_steps_of_sgd(model, images),
     }
+
+
+def ten_steps_of_sgd(model, images):
+    sgd, losses = torch.optim.SGD(model.parameters(), 0.01, 0.9), []
+    for _ in range(10):
+        sgd.zero_grad()
+        losses.append(functional.cross_entropy(model(images), torch.arange(len(images))))
+        losses[-1].backward()
+        sgd.step()
+    return torch.stack(losses).detach().numpy()
 
 
 def write_graphs():
     os.environ["TIMM_FUSED_ATTN"] = "0"
     sys.path.append(str(Path(__file__).parents[1] / "plugins" / "readers"))
     from _in_torch.hub import _OneOutput
-    from _in_torch.tracing import Network, trace
+    from _in_torch.networks import Network
+    from _in_torch.tracing import trace
 
     models = {each.__name__.lower(): seeded(each) for each in (Mobile, Oddities, Blurred, Spectral, swin, convnext)}
+    models |= {each.__name__.lower(): seeded(each) for each in (Noisy, Standardised, Jittery)}
     models["dinov2"] = _OneOutput(seeded(dinov2), False, False, [0, 1, 2], False)
     for name, model in models.items():
-        graph, arrays = trace(Network(model, name, (SIZE, SIZE), MEAN, DEVIATION))
-        extras = in_training(model, arrays["pixels"])
+        original = {"library": "timm", "name": name, "arguments": {}}
+        graph, arrays = trace(Network(model, name, (SIZE, SIZE), MEAN, DEVIATION, original=original), OPERATIONS)
+        extras = {f"state:{key}": each.numpy().copy() for key, each in model.state_dict().items()}
+        extras |= in_training(model, arrays["pixels"])
         if name not in ("mobile", "blurred"):  # The larger images would be most of the file.
             arrays = {key: array for key, array in arrays.items() if "/" not in key}
         np.savez_compressed(FOLDER / f"{name}.npz", graph=json.dumps(graph).encode(), **arrays, **extras)

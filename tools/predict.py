@@ -3,21 +3,22 @@
 python -m tools.predict RUN_OR_MODEL IMAGES... [--top=5] [--output=predictions.csv]
 
 The model is a run folder, a weight file or an hf:// name. IMAGES are files, or folders, which are searched at every
-depth. The images are cropped and resized exactly as in evaluation.
+depth. The images are cropped and resized exactly as in evaluation. If they lie in folders that are named after the
+classes, a last column `label` has those names.
 """
 
 import contextlib
 import csv
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from absl import flags
 
 import framework
-from framework import InputError, atomic, local_path, run_command
+from framework import InputError, atomic, class_name, local_path, run_command
 
 from .outputs import begins_with, claim, load_plugins_of
 
@@ -49,13 +50,28 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     top = min(FLAGS.top, len(predictor.class_names))
     # Classes without names go by their numbers, which may stay numbers.
     names = [name if name == str(number) else _as_text(name) for number, name in enumerate(predictor.class_names)]
+    labels = _labels_by_folder(files, predictor.class_names)
     with _opened(output) as stream:
         writer = csv.writer(stream)
-        writer.writerow(["file", *(f"{word}_{rank + 1}" for rank in range(top) for word in ("class", "probability"))])
+        ranks = (f"{word}_{rank + 1}" for rank in range(top) for word in ("class", "probability"))
+        writer.writerow(["file", *ranks, *(["label"] if labels else [])])
         for file, probabilities in predictor.probabilities(files):
             best = (-probabilities).argsort(kind="stable")[:top]
             cells = (cell for number in best for cell in (names[number], f"{probabilities[number]:.6g}"))
-            writer.writerow([_as_text(str(file)), *cells])
+            label = labels.get(file, "")
+            label = names[predictor.class_names.index(label)] if label in predictor.class_names else _as_text(label)
+            writer.writerow([_as_text(str(file)), *cells, *([label] if labels else [])])
+
+
+def _labels_by_folder(files: list[Path], class_names: Sequence[str]) -> dict[Path, str]:
+    """A file's nearest folder that is named after a class, or that lies beside such a folder, as a new class does."""
+    folders = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
+    known = set(class_names)
+    # A folder that holds all of the images, such as runs/0/photos, is a class only if they lie in it directly.
+    shared = set.intersection(*(set(parent.parents) for parent in {file.parent for file in files}))
+    splits = {folder.parent for folder in folders - shared if class_name(folder.name) in known}
+    found = {file: next((each for each in file.parents if each.parent in splits), None) for file in files}
+    return {file: class_name(folder.name) for file, folder in found.items() if folder}
 
 
 def _images_at(path: Path) -> list[Path]:

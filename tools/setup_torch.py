@@ -11,8 +11,8 @@ import venv
 
 from framework import torch_environment
 
-# timm imports torchvision, which must be chosen together with its torch.
-PACKAGES = ("torch>=2.6", "torchvision", "timm", "transformers>=5", "numpy")
+# timm imports torchvision, which must be chosen together with its torch. SigLIP's tokenizer needs the last two.
+PACKAGES = ("torch>=2.6", "torchvision", "timm", "transformers>=5", "numpy", "sentencepiece", "protobuf")
 
 
 def main(arguments: list[str]) -> int:

@@ -48,6 +48,11 @@ def check_what_is_learned_from(data: Data, networks: Sequence[InitialNetwork], t
     objections = list(teacher.objections if teacher else ())
     for network in networks:
         network.stored.refuse_unfinished()
+        if network.stored.untrainable:
+            objections.append(
+                f"{network.title} would not train as it does in PyTorch: {network.stored.untrainable}. Use it as a "
+                "teacher, or fine-tune another model."
+            )
         objections += other_labels([network.stored.label_seed], data.dataset, network.title)
     if objections:
         raise InputError(objections[0])

@@ -27,6 +27,7 @@ from ..hardware.devices import configure_for_images, configure_kernels
 from ..hardware.processor import automatic_precision
 from ..nets.features import layers_by_path
 from ..nets.network import Network
+from ..nets.resizing import input_shape
 from ..storage.copying import as_loaded
 from ..storage.decisions import Decisions
 from ..storage.fitting import InitialNetwork
@@ -269,11 +270,11 @@ class Experiment:
             )
         probe = HessianProbe(self.inference, self.student, min(self.settings.eval_batch_size, MAX_PROBED_AT_ONCE))
         for_teacher = self.teacher_inference if self.settings.teacher_size else self.inference
-        splits = self._test_split, self.validation_split
+        splits = self.test_split, self.validation_split
         return Evaluation(self.inference, self.student, *splits, evaluators, teacher, for_teacher, probe)
 
     @cached_property
-    def _test_split(self) -> Callable[[], Split]:
+    def test_split(self) -> Callable[[], Split]:
         """Where no image has a label, the held-out ones get the teacher's classes, when they are first scored."""
         if self.dataset.test.has_labels:
             return lambda: self.dataset.test
@@ -361,7 +362,18 @@ class Experiment:
         dataset = self.dataset
         looks = dataset.class_names, dataset.image_shape[:2], dataset.reading
         training: dict[str, Any] = {"trained_on": self.trained_on, "label_seed": dataset.label_seed}
-        return StoredNetwork(self.student.model, *looks, **training, cut_from=self._student.cut_from)
+        training |= {"cut_from": self._student.cut_from, "original": self._student.original}
+        return StoredNetwork(self.student.model, *looks, **training)
+
+    def teacher_as_stored(self) -> StoredNetwork:
+        """The best teacher as a classifier of the dataset's classes, with its probe or its prompts."""
+        if not (teacher := self.teacher) or not teacher.has_logits:
+            raise InputError("the run has no teacher with a classifier. Leave out --classifier=teacher.")
+        dataset, seen = self.data.sizes.teacher, [teacher.trained_on]
+        seen += [dataset.train.checksums[self.data.labelled_rows]] if teacher.is_fitted else []
+        model, seed = teacher.keras_models()[0], dataset.label_seed if teacher.is_fitted else None
+        looks = dataset.class_names, input_shape(model, dataset.image_shape)[:2], dataset.reading
+        return StoredNetwork(model, *looks, True, np.concatenate(seen), seed, source="the run's teacher")
 
     # Identity
 

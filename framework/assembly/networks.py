@@ -1,7 +1,8 @@
 """The student and the teacher of an experiment."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import keras
 
@@ -30,8 +31,9 @@ class Student(NamedTuple):
     network: Network
     # Whether it has taken the widths of a pruned `init_from`.
     takes_widths: bool
-    # See `StoredNetwork.cut_from`.
+    # See `StoredNetwork`.
     cut_from: str
+    original: Mapping[str, Any] | None
 
 
 def load_initial_network(settings: Settings, dataset: Dataset) -> InitialNetwork | None:
@@ -74,7 +76,9 @@ def build_student(
         log.info("These layers have their own dtype, and stay in float32: %s.", ", ".join(pinned))
     cut_from = start.stored.cut_from if start else ""
     cut_from = cut_from if model is whole else shapes_digest([each.shape for each in whole.weights])
-    return Student(at_train_size(model, title, settings, data), takes_widths, cut_from)
+    return Student(
+        at_train_size(model, title, settings, data), takes_widths, cut_from, start.stored.original if start else None
+    )
 
 
 def at_train_size(model: keras.Model, title: str, settings: Settings, data: Data) -> Network:

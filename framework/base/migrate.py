@@ -61,9 +61,16 @@ def read_config(file: Path) -> Record:
     return config
 
 
+def _is_of_hub(sources: list[str] | None) -> bool:
+    return any(
+        re.search(r"^hf://|config\.json$", str(each)) or Path(each, "model.safetensors").is_file()
+        for each in sources or ()
+    )
+
+
 def _ignored_its_size(teacher: Record) -> bool:
     """`image_size` acts only on hub models, and was ignored for any other network."""
-    are_files = not any(re.search(r"^hf://|config\.json$", str(each)) for each in teacher.get("sources") or ())
+    are_files = not _is_of_hub(teacher.get("sources"))
     return (
         teacher.get("name") in ("online", "replay") and are_files and teacher.get("image_size", "nearest") != "nearest"
     )
@@ -121,7 +128,6 @@ def _from_third_version(record: Record, file: Path) -> Record:
     """Its code was known by its text, which cannot be compared with a computation."""
     settings, at_default, prints = record["settings"], set(record["at_default"]), record["fingerprints"]
     config = read_config(file.with_name("config.json"))
-    teachers_size = settings.get("teacher.image_size", "train" if settings.get("teacher.name") == "online" else None)
     for prefix in {key[: key.rfind(".") + 1] for key in settings}:
         at_default |= _upgrade(settings, prefix, settings.get("micro_batch_size", 0))
 
@@ -133,10 +139,11 @@ def _from_third_version(record: Record, file: Path) -> Record:
             prints["class_names"] = digest(list(map(class_name, names)))
 
     has_custom_layers = any(name.startswith("custom layer") for name in record["code"])
-    is_resized = teachers_size == "train" and "hf://" in str(settings.get("teacher.sources"))
+    # A hub model is converted with its dropout now.
     has_other_fingerprint = {
-        "init_from": has_custom_layers,
-        "teacher": is_resized or (has_custom_layers and settings.get("teacher.name") not in ("bank", "ema")),
+        "init_from": has_custom_layers or _is_of_hub([config["init_from"]]),
+        "teacher": _is_of_hub((config["teacher"] or {}).get("sources"))
+        or (has_custom_layers and settings.get("teacher.name") not in ("bank", "ema")),
     }
     has_other_fingerprint["teacher"] |= settings.get("teacher.name") == "snapshots"
     code = dict(record["code"])
@@ -276,8 +283,8 @@ def _upgrade(values: Record, prefix: str, micro_batch_size: int) -> set[str]:
 def _paths_of(network: str, config: Record) -> Record:
     """While a network that cannot be compared is where it was, no other file passes for it."""
     listed = config["teacher"].get("sources", ()) if network == "teacher" else [config["init_from"]]
-    paths = [str(Path(path).absolute()) for path in listed]
-    if not paths or not all(Path(path).exists() for path in paths):
+    paths = [path if "://" in path else str(Path(path).absolute()) for path in listed]
+    if not paths or not all("://" in path or Path(path).exists() for path in paths):
         return {}
     return {"teacher.sources": paths} if network == "teacher" else {"init_from": paths[0]}
 

@@ -1,6 +1,8 @@
 """PyTorch has an environment of its own, since its CUDA libraries would overwrite TensorFlow's."""
 
+import importlib.util
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,3 +19,18 @@ def torch_python() -> str:
     """STILLHOUSE_TORCH_PYTHON, or else the Python of PyTorch's environment, or else this one."""
     own = torch_environment() / "bin" / "python"
     return os.environ.get("STILLHOUSE_TORCH_PYTHON") or str(own if own.is_file() else sys.executable)
+
+
+def package_folder(name: str) -> Path | None:
+    """Of a package in this Python or else in PyTorch's, which is not imported."""
+    if (spec := importlib.util.find_spec(name)) and spec.origin:
+        return Path(spec.origin).parent
+    script = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
+    try:
+        return Path(
+            subprocess.check_output(
+                [torch_python(), "-P", "-c", script, name], text=True, stderr=subprocess.DEVNULL
+            ).strip()
+        ).parent
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -24,6 +24,7 @@ STRAY_SHARE = 0.01
 
 ChannelOrder = Literal["rgb", "bgr"]
 Interpolation = Literal["bilinear", "bicubic"]
+CropMode = Literal["window", "torchvision", "transformers", "squash"]
 
 
 class Split(ABC):
@@ -149,6 +150,9 @@ class Reading(NamedTuple):
     # Of images that are stored as arrays: the values of black and white, and the order of the channels.
     pixel_range: tuple[float, float] = (0.0, 255.0)
     channel_order: ChannelOrder = "rgb"
+    # "window" cuts the centre out and resizes it, which is quickest. The others resize the whole image and then cut,
+    # each to the pixel as that library does. "squash" is timm's mode that gives up the image's proportions.
+    crop_mode: CropMode = "window"
 
 
 @dataclass(frozen=True)

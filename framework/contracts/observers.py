@@ -57,6 +57,8 @@ class Evaluator:
     skips_interim: bool = False
     keeps_rows: bool = False
     probe: Callable[[Probe], Mapping[str, float]] = _nothing
+    # From a training's last evaluation to further files for its folder, as JSON by their names.
+    files: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _nothing
 
 
 @dataclass(frozen=True)

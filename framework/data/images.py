@@ -102,10 +102,31 @@ def centre_crop(
         return tf.concat([(size - extent) // 2, extent], 0)
 
     def crop(image: tf.Tensor) -> tf.Tensor:
-        view = decode_window(image, window_in(image_size(image)), shape, reading.antialias, reading.interpolation)
+        if reading.crop_mode == "window" or reading.crop == "whole":
+            view = decode_window(image, window_in(image_size(image)), shape, reading.antialias, reading.interpolation)
+        else:
+            view = _resized_then_cut(image, shape, reading)
         return as_bytes(view, image) if rounded else view
 
     return tf.cast(map_images(crop, images), tf.float32)
+
+
+def _resized_then_cut(image: tf.Tensor, shape: tuple[int, int, int], reading: Reading) -> tf.Tensor:
+    size, least = image_size(image), np.int32(np.array(shape[:2]) / reading.crop + 1e-6)
+    if reading.crop_mode == "squash":
+        resized = tf.constant(least)
+    else:
+        binding = tf.argmax(least / tf.cast(size, tf.float64))
+        resized = tf.maximum(size * tf.gather(least, binding) // tf.gather(size, binding), least)
+    spare = resized - shape[:2]
+    corner = spare // 2 if reading.crop_mode == "transformers" else tf.cast(tf.round(spare / 2), tf.int32)
+    whole = tf.cond(
+        _is_jpeg(image),
+        lambda: tf.io.decode_jpeg(image, shape[2], dct_method="INTEGER_ACCURATE"),  # As Pillow decodes.
+        lambda: tf.io.decode_png(image, shape[2]),
+    )
+    pixels = tf.image.resize(whole, resized, reading.interpolation, antialias=reading.antialias)
+    return tf.ensure_shape(tf.clip_by_value(tf.slice(pixels, tf.pad(corner, [[0, 1]]), shape), 0, 255), shape)
 
 
 def map_images(function: Callable[..., tf.Tensor], images: tf.Tensor, *arguments: tf.Tensor) -> tf.Tensor:

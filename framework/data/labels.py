@@ -1,4 +1,8 @@
-"""Hiding and changing training labels, for experiments on few or wrong ones."""
+"""Changing a dataset's labels: hiding some, making some wrong, or leaving classes out."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,3 +31,19 @@ class Relabelled(Subset):
     @property
     def fingerprint(self) -> str:
         return self._whole.fingerprint
+
+
+def with_classes(dataset: Dataset, kept: Sequence[int]) -> Dataset:
+    """Without the images of the other classes."""
+    numbers = np.full(dataset.classes + 1, UNLABELLED)  # The last is for the unlabelled.
+    numbers[list(kept)] = np.arange(len(kept))
+
+    def rest_of(split: Any) -> Any:
+        if not split:
+            return split
+        rest = Subset(split, np.flatnonzero(np.isin(split.labels, [*kept, UNLABELLED])))
+        rest.name, rest.labels = split.name, numbers[rest.labels]
+        return rest
+
+    splits = {role: rest_of(getattr(dataset, role)) for role in ("train", "test", "validation")}
+    return dataclasses.replace(dataset, **splits, class_names=tuple(dataset.class_names[each] for each in kept))

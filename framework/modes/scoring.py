@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..config.registry import find
 from ..config.resolve import resolve_config
+from ..data.labels import with_classes
 from ..data.subsets import lacks_test_split
+from ..nets.class_names import places_by_name
 from ..nets.network import Network
 from ..run.finding import TRAINING, default_runs, find_run, has_settings_of, refuse_differences, resumed
 from ..run.lifecycle import Runnable, as_experiment, command, refuse_disagreement
@@ -29,7 +31,7 @@ from ..storage.stored_network import StoredNetwork
 from .pruning import search_config
 
 # The options of a dataset of image files that a network's record can fill in.
-READING_OPTIONS = ("image_size", "crop", "antialias", "interpolation", "bit_depth")
+READING_OPTIONS = ("image_size", "crop", "crop_mode", "antialias", "interpolation", "bit_depth")
 
 
 @command()
@@ -59,6 +61,19 @@ def _reading_as(requested: Experiment, reading: Mapping[str, Any]) -> Experiment
     return Experiment(resolve_config(requested.config, options))
 
 
+def _on_its_classes(experiment: Experiment, names: Sequence[str]) -> Experiment:
+    """If classes have been added since a network was trained, the data has only the images of the network's own."""
+    dataset = experiment.stored_dataset
+    known = [number for number, place in enumerate(places_by_name(names, dataset.class_names)) if place is not None]
+    if len(known) in (0, 1, dataset.classes):
+        return experiment
+    added = [name for number, name in enumerate(dataset.class_names) if number not in known]
+    log.warning(
+        "The network lacks %d of the classes, such as '%s', so their images are left out.", len(added), added[0]
+    )
+    return Experiment(experiment.config, with_classes(dataset, known))
+
+
 def _untrained(requested: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
     if not requested.settings.init_from:
         raise InputError(
@@ -70,7 +85,8 @@ def _untrained(requested: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
             "there is nothing to evaluate: no run of this config has a checkpoint, and with new_head=true the "
             "classifier of init_from would be random. Give the run's --workdir, or set new_head=false."
         )
-    requested = _reading_as(requested, load_stored(requested.settings.init_from).facts())
+    stored = load_stored(requested.settings.init_from)
+    requested = _on_its_classes(_reading_as(requested, stored.facts()), stored.class_names)
     student, networks = requested.student, requested.stored_networks()
     seen = {each.title: each.stored.seen_images(requested.dataset.train) for each in networks}
     check_inputs(requested.data, requested.inference, networks, seen)
@@ -81,6 +97,17 @@ def _untrained(requested: Experiment) -> tuple[Experiment, tuple[Any, ...]]:
 def experiment_of(config: Mapping[str, Any], workdir: str | Path) -> Experiment:
     """The experiment of the run in `workdir`, with the examples and splits that it chose, as it is evaluated."""
     return _with_decisions_of(Experiment(config), _run_in(RunFolder(workdir)))[0]
+
+
+def teacher_of(config: Mapping[str, Any], workdir: str | Path) -> StoredNetwork:
+    """The teacher of the run in `workdir` as a classifier, with the probe or the prompts that it had there."""
+    experiment, (folder, identity) = experiment_of(config, workdir), _run_in(RunFolder(workdir))
+    teacher = experiment.teacher_as_stored()
+    assert experiment.teacher
+    inputs = experiment.data.fingerprints if experiment.teacher.is_fitted else {}
+    own = {"teacher": experiment.teacher.fingerprint} if experiment.training_teacher else {}
+    refuse_differences(folder, identity.other_fingerprints(inputs | own))
+    return teacher
 
 
 def _with_decisions_of(requested: Experiment, stored: StoredRun) -> tuple[Experiment, bool]:
@@ -111,6 +138,7 @@ def _trained(requested: Experiment, stored: StoredRun) -> tuple[Experiment, tupl
     (folder, identity), (like, differences) = stored, _with_decisions_of(requested, stored)
     if is_other := bool(differences or identity.other_fingerprints(like.data.fingerprints)):
         log.info("This is not the dataset that %s was trained and tested with.", folder.path)
+        like = _on_its_classes(like, folder.class_names())
     checkpoint = last_checkpoint(folder)
     log.info("Evaluating step %d of %s.", checkpoint.progress.step, folder.path)
 

@@ -1,11 +1,11 @@
 """Which of a network's outputs stands for each of a dataset's classes."""
 
-import importlib.util
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
+from ..base.console import log
 from ..base.errors import InputError
+from ..base.torch import package_folder
 
 IMAGENET_CLASSES = 1000
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
@@ -14,7 +14,12 @@ _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 def match_by_name(theirs: Sequence[str], count: int, ours: Sequence[str]) -> list[int] | None:
     """For each of `ours`, its place among a network's `count` classes. None if the names do not settle that."""
     if not is_named(theirs) and count == IMAGENET_CLASSES > len(ours) and all(map(_WORDNET_ID.match, ours)):
-        theirs = imagenet_ids()
+        theirs = imagenet_names()
+        if not theirs:
+            raise InputError(
+                "the dataset's classes are WordNet ids, and finding them among ImageNet's 1,000 needs timm's list. "
+                "Run: pip install --no-deps timm. Or list the classes' numbers in teacher.classes."
+            )
     if not is_named(theirs):
         return None
     for spelling in (str, _plain, lambda name: _plain(_WORDNET_ID.sub("", name) or name)):
@@ -64,16 +69,24 @@ def is_named(names: Sequence[str]) -> bool:
     return any(name != str(place) for place, name in enumerate(names))
 
 
-def imagenet_ids() -> list[str]:
-    """The WordNet ids of ImageNet's classes, from timm's data. Importing timm itself would need PyTorch."""
-    spec = importlib.util.find_spec("timm")
-    file = Path(spec.origin).parent / "data" / "_info" / "imagenet_synsets.txt" if spec and spec.origin else None
-    if file is None or not file.is_file():
-        raise InputError(
-            "the dataset's classes are WordNet ids, and finding them among ImageNet's 1,000 needs timm's list. "
-            "Run: pip install --no-deps timm. Or list the classes' numbers in teacher.classes."
-        )
-    return file.read_text(encoding="utf-8").split()
+def places_by_name(theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:
+    """For each of `ours`, its place among `theirs`, or None. Classes that are only numbered have nothing in common."""
+    known = list(map(_plain, theirs)) if is_named(theirs) else []
+    places = {name: place for place, name in enumerate(known)}
+    repeated = {name for place, name in enumerate(known) if places[name] != place}
+    exact = {name: place for place, name in enumerate(theirs) if known}
+    return [exact.get(name, None if _plain(name) in repeated else places.get(_plain(name))) for name in ours]
+
+
+def imagenet_names() -> list[str]:
+    """Such as "n01440764 tench", from timm's data in this Python or in PyTorch's. Empty if neither has timm."""
+    if not (folder := package_folder("timm")):
+        log.info("ImageNet's class names are in timm, which is not installed. Run: pip install --no-deps timm.")
+        return []
+    lines = (folder / "data/_info/imagenet_synset_to_lemma.txt").read_text(encoding="utf-8").splitlines()
+    words = dict(line.split("\t", 1) for line in lines)
+    ids = (folder / "data/_info/imagenet_synsets.txt").read_text(encoding="utf-8").split()
+    return [f"{each} {words[each].split(',')[0]}" for each in ids]
 
 
 def _plain(name: str) -> str:

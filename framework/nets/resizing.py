@@ -24,15 +24,17 @@ def input_shape(model: keras.Model, given: Shape) -> Shape:
     return height, width, channels
 
 
-def resizer(source: Shape, target: Shape, keep_bytes: bool = False) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Bilinear resizing that averages when it shrinks, as Pillow's does. Grey images get as many channels as needed.
+def resizer(
+    source: Shape, target: Shape, keep_bytes: bool = False, method: str = "bilinear"
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Resizing that averages when it shrinks, as Pillow's does. Grey images get as many channels as needed.
 
     It is two matrix products, since XLA cannot compile TensorFlow's own op for this. The result is float32, but
     with `keep_bytes` uint8 images are rounded after each product, as in Pillow, and stay uint8.
     """
     if source == target:
         return lambda images: images
-    rows, columns = (_interpolation(old, new) for old, new in zip(source[:2], target[:2], strict=True))
+    rows, columns = (_interpolation(old, new, method) for old, new in zip(source[:2], target[:2], strict=True))
 
     def product(equation: str, images: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
         if not (keep_bytes and images.dtype == tf.uint8):
@@ -43,12 +45,15 @@ def resizer(source: Shape, target: Shape, keep_bytes: bool = False) -> Callable[
 
     def resize(images: tf.Tensor) -> tf.Tensor:
         images = product("nyxc,Yy->nYxc", product("nyxc,Xx->nyXc", images, columns), rows)
+        images = images if method == "bilinear" else tf.clip_by_value(images, 0, 255)
         return tf.tile(images, [1, 1, 1, target[2]]) if source[2] == 1 else images
 
     return resize
 
 
 @functools.cache
-def _interpolation(old: int, new: int) -> np.ndarray:
+def _interpolation(old: int, new: int, method: str) -> np.ndarray:
     with tf.init_scope():
-        return tf.image.resize(np.eye(old, dtype=np.float32)[..., None], (new, old), antialias=True).numpy()[..., 0]
+        return tf.image.resize(np.eye(old, dtype=np.float32)[..., None], (new, old), method, antialias=True).numpy()[
+            ..., 0
+        ]

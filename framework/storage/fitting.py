@@ -12,13 +12,13 @@ from ..base.errors import InputError
 from ..base.files import digest
 from ..contracts import Dataset, Tensors
 from ..contracts.datasets import other_labels
-from ..nets.class_names import check_count, conflict, listed, match_by_name
+from ..nets.class_names import check_count, conflict, listed, match_by_name, places_by_name
 from ..nets.network import Forward, Network
 from ..nets.outputs import count_outputs
 from ..nets.resizing import input_shape, resizer
 from .identity.networks import network_digest
 from .loading import load_stored
-from .rebuilding import at_size, with_classifier
+from .rebuilding import at_size, heads_of, with_classifier
 from .stored_network import StoredNetwork
 
 ClassList = Sequence[int | str]
@@ -96,11 +96,12 @@ class TeacherNetwork:
                 f"{self.title} has other class names: {self.classes.objection}. For each of the dataset's classes, "
                 "list the teacher's in teacher.classes, or in a bank's --classes."
             )
-        self.resize = lambda images: resizer(tuple(images.shape[1:]), shape)(images)
+        method = stored.reading.interpolation
+        self.resize = lambda images: resizer(tuple(images.shape[1:]), shape, method=method)(images)
         self.fingerprint = network_digest(model)
         if shape != dataset.image_shape:
             log.info("The images are resized from %s to %s for %s.", dataset.image_shape, shape, self.title)
-            self.fingerprint = digest(self.fingerprint, shape)
+            self.fingerprint = digest(self.fingerprint, shape, *([] if method == "bilinear" else [method]))
         if self.classes.places:
             self.fingerprint = digest(self.fingerprint, self.classes.places)
 
@@ -113,7 +114,7 @@ class TeacherNetwork:
     def keras_model(self) -> keras.Model:
         """The network, with a classifier that gives the dataset's classes in the dataset's order."""
         model, places = self.network.model, self.classes.places
-        return with_classifier(model, len(places), self.title, places) if places else model
+        return with_classifier(model, self.title, places) if places else model
 
     def feature_shape(self, name: str) -> tuple[int, ...]:
         """The shape, for one image, of the output of the layer with this name."""
@@ -145,10 +146,20 @@ class InitialNetwork:
         if not new_head:
             self._keep_head(dataset)
         elif stored.has_head:
-            self.model = with_classifier(self.model, dataset.classes, title)
+            self.model = with_classifier(self.model, title, self._classes_that_remain(dataset))
         else:
             logits = keras.layers.Dense(dataset.classes, name="fc")(self.model.outputs[0])
             self.model = keras.Model(self.model.inputs[0], logits, name=self.model.name)
+
+    def _classes_that_remain(self, dataset: Dataset) -> list[int | None]:
+        """A new head for the very same classes is meant to start afresh."""
+        places = places_by_name(self.stored.class_names, dataset.class_names)
+        outputs = heads_of(self.model)[0].weights[0].shape[-1]
+        if len(self.stored.class_names) != outputs or (None not in places and len(places) == outputs):
+            return [None] * dataset.classes
+        if count := len(places) - places.count(None):
+            log.info("The new head keeps what %s has learned for %d of the %d classes.", self.title, count, len(places))
+        return places
 
     def _keep_head(self, dataset: Dataset) -> None:
         self.stored.refuse_headless()
@@ -166,7 +177,7 @@ class InitialNetwork:
                 "dataset's names in its classes.json."
             )
         if match.places:
-            self.model, self._places = with_classifier(self.model, dataset.classes, title, match.places), match.places
+            self.model, self._places = with_classifier(self.model, title, match.places), match.places
 
     def fingerprint(self) -> str:
         """A fresh classifier follows from the seed, and the image size from the dataset, so neither is in it."""

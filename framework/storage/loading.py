@@ -19,6 +19,7 @@ from .adapting import adapted, with_pooled_features
 from .checkpoints import read_checkpoint
 from .final_activations import giving_logits
 from .keras_files import facts_in, read_keras_file
+from .run_folder import RunFolder
 from .run_networks import Which, model_at, model_of_run, run_of
 from .stored_network import StoredNetwork
 
@@ -42,6 +43,8 @@ def load_stored(
     """
     if not scheme_of(path) and not (path := Path(path)).exists():
         raise InputError(f"there are no weights at {path}. Correct the path.")
+    if not scheme_of(path) and _is_pretrained_folder(Path(path)):
+        path = Path(path, "config.json")
     reader, options = reader_of(path), dict(options or {})
     if reader:
         _refuse_choices(path, which, classifier)
@@ -89,7 +92,14 @@ def reader_of(path: str | Path) -> Plugin | None:
     path = Path(path)
     if (path / "saved_model.pb").is_file():
         return plugins_of("reader").get("pb")
+    if _is_pretrained_folder(path):
+        return plugins_of("reader").get("json")
     return None if path.suffix == ".keras" or run_of(path) else plugins_of("reader").get(path.suffix[1:].lower())
+
+
+def _is_pretrained_folder(path: Path) -> bool:
+    """Such as save_pretrained writes. A run has a config.json too."""
+    return (path / "config.json").is_file() and not RunFolder(path).identity_file.exists()
 
 
 def _from_keras_or_run(source: str | Path, which: Which, classifier: str) -> StoredNetwork:
@@ -109,6 +119,7 @@ def _from_keras_or_run(source: str | Path, which: Which, classifier: str) -> Sto
             f"{source} is no known kind of weights. Give a run folder, one of its checkpoints, or {known}."
         )
     stored = StoredNetwork.from_facts(model, run.network_facts() if run else facts_in(path), path).with_changes(run=run)
+    stored = stored.with_changes(original=None, cut_from="") if classifier else stored  # Those are the student's.
     # Whatever a run's model ends in, its outputs were trained as the logits.
     return stored if run else stored.with_changes(model=giving_logits(model, path))
 

@@ -38,9 +38,10 @@ def at_size(model: keras.Model, shape: Shape, title: str) -> keras.Model:
     return rebuilt(model, edit, lambda place, array: array, refusal, remedy)
 
 
-def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence[int] | None = None) -> keras.Model:
-    """`model` with heads for this many classes: fresh ones, or ones made of the outputs that are `kept`."""
-    heads = heads_of(model)
+def with_classifier(model: keras.Model, title: str, kept: Sequence[int | None]) -> keras.Model:
+    """`model` with heads that have an output for each of `kept`: the old output at that place, or a fresh one."""
+    heads, classes = heads_of(model), len(kept)
+    new, old = [at for at, place in enumerate(kept) if place is not None], [each for each in kept if each is not None]
     for head in heads:
         if type(head) not in (keras.layers.Dense, keras.layers.Conv2D):
             raise InputError(
@@ -52,15 +53,22 @@ def with_classifier(model: keras.Model, classes: int, title: str, kept: Sequence
         for head in heads:
             own = _entry_of(head, model, config)["config"]
             own["units" if "units" in own else "filters"] = classes
-            own["trainable"] = own["trainable"] or kept is None
+            own["trainable"] = own["trainable"] or None in kept
 
-    def weights(place: int, array: np.ndarray) -> np.ndarray | None:
-        if all(model.weights[place] is not each for head in heads for each in head.weights):
-            return array
-        return None if kept is None else np.take(array, kept, -1)
+    of_heads = [
+        place
+        for place, variable in enumerate(model.weights)
+        if any(variable is each for head in heads for each in head.weights)
+    ]
 
     remedy = "Give a Functional or Sequential network that ends in a Dense layer"
-    return rebuilt(model, edit, weights, f"the classifier of {title} cannot be changed", remedy)
+    refusal = f"the classifier of {title} cannot be changed"
+    changed = rebuilt(model, edit, lambda place, array: None if place in of_heads else array, refusal, remedy)
+    for place in of_heads:
+        values = changed.weights[place].numpy()
+        values[..., new] = model.weights[place].numpy()[..., old]
+        changed.weights[place].assign(values)
+    return changed
 
 
 def without_layer(model: keras.Model, layer: keras.Layer) -> keras.Model:

@@ -18,6 +18,7 @@ from ..contracts import Reading, Split
 from .checkpoints import list_checkpoints
 from .run_folder import RunFolder
 
+_PLAIN_FIELDS = ("has_head", "label_seed", "cut_from", "original", "untrainable")
 # Of the models that were handed out bare, as a model plugin returns one. Their records must not keep them alive.
 _fields_of: weakref.WeakKeyDictionary[keras.Model, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -39,6 +40,10 @@ class StoredNetwork:
     label_seed: int | None = None
     # If it is pruned, a digest of the shapes of the whole network's weights.
     cut_from: str = ""
+    # If it was converted from timm, torchvision or transformers: how to build it there, and where each weight belongs.
+    original: Mapping[str, Any] | None = None
+    # Why it would not train as the network that it was converted from, if so.
+    untrainable: str = ""
     # Where it was loaded from, and the run that it belongs to.
     source: str | Path = "the network"
     run: RunFolder | None = None
@@ -47,7 +52,7 @@ class StoredNetwork:
         """The record without the model, as the JSON that goes into a file."""
         images = None if self.trained_on is None else pack_checksums(self.trained_on)
         facts = {"class_names": self.class_names, "image_size": self.image_size} | self.reading._asdict()
-        facts |= {"has_head": self.has_head, "label_seed": self.label_seed, "cut_from": self.cut_from}
+        facts |= {key: getattr(self, key) for key in _PLAIN_FIELDS}
         return NETWORK.stamp(facts | {"trained_on": images})
 
     @classmethod
@@ -57,7 +62,7 @@ class StoredNetwork:
             model.name, known = migrate.network_facts(model.name, facts, source)
             given: dict[str, Any] = {key: _hashable(value) for key, value in known.items() if value is not None}
             reading = Reading(**{key: given[key] for key in Reading._fields if key in given})
-            fields = {key: given[key] for key in given.keys() & {"class_names", "has_head", "label_seed", "cut_from"}}
+            fields = {key: given[key] for key in given.keys() & {"class_names", *_PLAIN_FIELDS}}
             if "image_size" in given:
                 fields["image_size"] = tuple(np.resize(given["image_size"], 2).tolist())
             if "trained_on" in given:

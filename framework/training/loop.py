@@ -87,6 +87,9 @@ class Loop:
         """Writes the model, and returns the summary."""
         experiment, student, state = self._experiment, self._experiment.student, self._checkpoint()
         save_network(student, state.evaluated_arrays, self._folder.model_file, self._folder)
+        for evaluator in experiment.evaluation.evaluators.values():
+            for name, value in evaluator.files(self.progress.latest or {}).items():
+                write_json(self._folder.path / name, value)
         macs = None
         with contextlib.suppress(InputError):
             macs = student.count_macs(experiment.dataset.image_shape)

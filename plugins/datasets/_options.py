@@ -7,6 +7,7 @@ from framework import MAX_CLASSES, Incidental, Range
 ClassCount = Annotated[int, Range(at_least=1, at_most=MAX_CLASSES)]
 ImageSize = Annotated[int | tuple[int, int], Range(at_least=1, at_most=4096)]
 Crop = Annotated[float, Range(above=0, at_most=1)] | Literal["whole"]
+CropMode = Literal["window", "torchvision", "transformers", "squash"]
 Interpolation = Literal["bilinear", "bicubic"]
 # The dataset's fingerprints cover these.
 ClassNames = Annotated[tuple[str, ...], Incidental()]

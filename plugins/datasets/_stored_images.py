@@ -11,6 +11,7 @@ import numpy as np
 
 from framework import Dataset, InputError, Reading, Split, cached, copied_images, digest, inspect_image, log
 
+from ._options import CropMode, Interpolation
 from ._roles import Splits, rows_to_score
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)
@@ -39,8 +40,9 @@ class Viewing(NamedTuple):
 
     image_size: int | tuple[int, int]
     crop: float | Literal["whole"] | None = None
+    crop_mode: CropMode = "window"
     antialias: bool = True
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
     bit_depth: int | None = None
     drop_copies: bool = False
 
@@ -166,7 +168,9 @@ def stored_dataset(splits: Splits[StoredImages], viewing: Viewing) -> Dataset:
             split.use_bit_depth(depth)
             objections += split.objections(title)
     known_depth = depth if train.deep_peak else viewing.bit_depth
-    reading = Reading(viewing.crop or USUAL_CROP, viewing.antialias, known_depth, viewing.interpolation)
+    reading = Reading(
+        viewing.crop or USUAL_CROP, viewing.antialias, known_depth, viewing.interpolation, crop_mode=viewing.crop_mode
+    )
     facts = splits.class_names, (height, width, 3), IMAGENET_MEAN, IMAGENET_DEVIATION
     return Dataset(train, splits.test, *facts, splits.validation, tuple(objections), reading)
 

@@ -21,7 +21,7 @@ from framework import (
 
 from ._folder_layout import Layout
 from ._label_files import Columns, Examples
-from ._options import BitDepth, Choice, ClassNames, Crop, ImageSize, Interpolation
+from ._options import BitDepth, Choice, ClassNames, Crop, CropMode, ImageSize, Interpolation
 from ._roles import VALIDATION_NAMES, Records, Splits, read_splits
 from ._stored_images import ENTRY, Checks, StoredImages, Viewing, cached_index, examined, stored_dataset
 
@@ -32,6 +32,7 @@ def image_folder(
     data_dir: Location,
     image_size: ImageSize = 224,
     crop: Crop | None = None,
+    crop_mode: CropMode = "window",
     antialias: bool = True,
     interpolation: Interpolation = "bilinear",
     class_names: ClassNames = (),
@@ -87,7 +88,9 @@ def image_folder(
     labels = f"the training labels from {training.source}" if train.has_labels else "no training labels"
     log.info("%s: %s, with %s.", data_dir, sizes, labels)
     splits = dataclasses.replace(splits, train=train, objections=(*layout.objections, *splits.objections))
-    return stored_dataset(splits, Viewing(image_size, crop, antialias, interpolation, bit_depth, drop_copies))
+    return stored_dataset(
+        splits, Viewing(image_size, crop, crop_mode, antialias, interpolation, bit_depth, drop_copies)
+    )
 
 
 def _records(examples: Examples, checks: Checks) -> Records[StoredImages]:

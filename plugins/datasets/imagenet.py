@@ -21,7 +21,7 @@ from framework import (
     register,
 )
 
-from ._options import BitDepth, Choice, ClassCount, ClassNames, Crop, ImageSize, Interpolation
+from ._options import BitDepth, Choice, ClassCount, ClassNames, Crop, CropMode, ImageSize, Interpolation
 from ._record_index import Keys, first_features, index_shards
 from ._roles import Records, numerals, read_splits
 from ._shards import Shards
@@ -36,6 +36,7 @@ def imagenet(
     data_dir: Location,
     image_size: ImageSize = 224,
     crop: Crop | None = None,
+    crop_mode: CropMode = "window",
     antialias: bool = True,
     interpolation: Interpolation = "bilinear",
     classes: ClassCount | None = None,
@@ -88,7 +89,9 @@ def imagenet(
     sizes = f"{len(splits.train)} training and {len(splits.test)} evaluation records"
     count = len(splits.class_names)
     log.info("%s: %s with '%s' and '%s'; %d classes, labelled from %d.", data_dir, sizes, *keys, count, first_label)
-    return stored_dataset(splits, Viewing(image_size, crop, antialias, interpolation, bit_depth, drop_copies))
+    return stored_dataset(
+        splits, Viewing(image_size, crop, crop_mode, antialias, interpolation, bit_depth, drop_copies)
+    )
 
 
 def _records(files: list[str], entries: np.ndarray, first_label: int, classes: int = 0) -> Records[StoredImages]:

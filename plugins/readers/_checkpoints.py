@@ -1,6 +1,8 @@
 """The arrays in a file that PyTorch or safetensors saved. Nothing that a pickle names is ever run or imported."""
 
+import contextlib
 import io
+import json
 import pickle
 import zipfile
 from collections import OrderedDict
@@ -19,6 +21,8 @@ MAX_BYTES, MAX_ENTRIES = 8 << 30, 1_000_000
 _OLD_FORMAT = 0x1950A86A20F9469CFC6C
 _TYPES = {"Float": "f4", "Double": "f8", "Half": "f2", "BFloat16": tf.bfloat16.as_numpy_dtype, "Bool": "?"}
 _TYPES |= {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1"}
+# No network that we convert has these, so only their sizes matter.
+_OTHER_TYPES = {"ComplexFloat": "V8", "ComplexDouble": "V16", "QInt32": "V4"}
 
 
 def is_checkpoint(data: bytes) -> bool:
@@ -33,11 +37,25 @@ def read_checkpoint(path: Path) -> dict[str, np.ndarray]:
     return {key: each if each.dtype.kind in "iub" else each.astype(np.float32) for key, each in arrays.items()}
 
 
+def read_record(path: Path) -> dict[str, Any] | None:
+    """What tools.export has stored with the weights in a file that `read_checkpoint` has read."""
+    if path.suffix.lower() != ".safetensors":
+        return None
+    with optional("safetensors", "hub", path).safe_open(path, "numpy") as file:
+        return json.loads((file.metadata() or {}).get("stillhouse", "null"))
+
+
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     safetensors = optional("safetensors", "hub", path)
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}
+            arrays = {}
+            for key in (keys := file.offset_keys()):
+                with contextlib.suppress(TypeError, AttributeError):  # NumPy lacks its type.
+                    arrays[key] = file.get_tensor(key)
+            if 2 * len(arrays) < len(keys):
+                raise TypeError("its tensors are of a type such as float8")
+            return {key: each for key, each in arrays.items() if each.dtype.kind != "c"}
     except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is truncated or cannot be read ({error}). Give a whole file of floats.") from None
 
@@ -47,7 +65,10 @@ def _read_pickle(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             is_zip = file.peek(2).startswith(b"PK")
             stored, storage_of = _open_zip(zipfile.ZipFile(file)) if is_zip else _open_old_format(file)
-            tensors = dict(_tensors_in(stored))
+            found = dict(_tensors_in(stored))
+            tensors = {key: tensor for key, tensor in found.items() if tensor.is_plain}
+            if 2 * len(tensors) < len(found):  # A few such are extras, beside the network.
+                raise ValueError("it holds quantised or complex weights, or views of PyTorch 0.3")
             if sum(tensor.size for tensor in tensors.values()) > MAX_BYTES:
                 raise ValueError("its tensors are far larger than the file")
             return {key: tensor.numpy(storage_of(tensor.key)) for key, tensor in tensors.items()}
@@ -86,7 +107,7 @@ def _open_old_format(file: IO[bytes]) -> tuple[Any, Callable[[str], bytes]]:
 class _Tensor:
     def __init__(self, storage: tuple[str, np.dtype], offset: int, shape: Any, strides: Any, *_: Any) -> None:
         (self.key, self._type), self._offset, self._shape, self._strides = storage, offset, shape, strides
-        self.size = np.prod(shape, dtype=float)
+        self.size, self.is_plain = np.prod(shape, dtype=float), self._type.type is not np.void
 
     def __setstate__(self, _: Any) -> None:
         raise ValueError("it alters a tensor")
@@ -126,24 +147,20 @@ class _Unpickler(pickle.Unpickler):
             return name.removesuffix("Storage")
         if (module, name) == ("collections", "OrderedDict"):
             return lambda *items: OrderedDict(*items)
-        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_qtensor"):
             return lambda *arguments: _Tensor(*arguments)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
             return lambda rebuild, _type, arguments, _state: rebuild(*arguments)
-        if (module, name) == ("torch._utils", "_rebuild_qtensor"):
-            raise ValueError("it holds quantised weights")
         return type("Inert", (_Inert,), {})
 
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] != "storage":  # The old format stores a module's class in this way.
             return saved[1]
-        if not isinstance(saved[1], str):  # Of a type that no network's weights have, such as uint32.
-            return None
-        if any(saved[5:]) or saved[1] not in _TYPES:
-            raise ValueError("it holds quantised or complex weights, or views of PyTorch 0.3")
-        return saved[2], self.types.setdefault(saved[2], np.dtype(_TYPES[saved[1]]))
+        kind = np.dtype((_TYPES | _OTHER_TYPES).get(str(saved[1]), "V1"))
+        self.types.setdefault(saved[2], kind)
+        return saved[2], np.dtype("V1") if any(saved[5:]) else kind
 
 
 def _tensors_in(stored: Any) -> Iterator[tuple[str, _Tensor]]:

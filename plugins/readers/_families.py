@@ -21,6 +21,8 @@ class Family(NamedTuple):
     module: Callable[[str], str]
     # The size of the images that such networks are usually trained on.
     image_size: int = 32
+    # Its name there, if torchvision has it.
+    in_torchvision: str = ""
 
 
 def family_of(state: State) -> Family:
@@ -63,7 +65,10 @@ def _resnet(state: State) -> Family:
         raise ValueError("its shortcuts have no weights, and it is not one of akamaster's, whose shortcuts are known")
     if stem != 7 and len(blocks) == 4 and shortcut == "downsample":
         raise ValueError("it is torchvision's ResNet with a small stem, which may or may not keep the max pool")
-    return Family(graph.build, module, 224 if stem == 7 else 32)
+    if stem != 7:
+        return Family(graph.build, module)
+    is_wide = bottleneck and len(state["layer1.0.conv1.weight"]) == 128
+    return Family(graph.build, module, 224, f"wide_resnet{graph.depth}_2" if is_wide else f"resnet{graph.depth}")
 
 
 def _wide_resnet(state: State) -> Family:

@@ -11,6 +11,7 @@ from ..models._layers import normalisation
 from ._families import TELLING_KEYS, Family, family_of
 from ._in_torch.errors import RefusalError
 from ._in_torch.state_dicts import State, find_state, first_keys, with_plain_head
+from ._layouts import Place
 
 MAX_IMAGE_SIZE = 4096
 ASK_FOR_ARCHITECTURE = "Give its definition as --architecture=timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
@@ -40,7 +41,7 @@ def by_names(
             if if_headless:
                 raise RefusalError(if_headless)
             model = keras.Model(pixels, model.get_layer("pool").output, name=model.name)
-        _fill(model, family, state, source)
+        places = _fill(model, family, state, source)
     except RefusalError as error:
         raise InputError(f"{source} {error}") from None
     except (LookupError, ValueError, TypeError) as error:
@@ -51,7 +52,9 @@ def by_names(
         ) from None
     if note:
         log.info("%s %s", source, note)
-    return StoredNetwork(model, image_size=pixels.shape[1:3], has_head=f"{head}.weight" in state)
+    recipe = {"library": "torchvision", "name": family.in_torchvision, "arguments": {}, "places": places}
+    original = recipe | {"mean": mean, "deviation": deviation} if family.in_torchvision else None
+    return StoredNetwork(model, image_size=pixels.shape[1:3], has_head=f"{head}.weight" in state, original=original)
 
 
 def check_preprocessing(source: object, mean: Sequence[float], deviation: Sequence[float], image_size: int) -> None:
@@ -79,13 +82,15 @@ def check_size(source: object, image_size: int) -> None:
         raise InputError(f"the image size {image_size} of {source} is out of range. Give 8 to {MAX_IMAGE_SIZE}.")
 
 
-def _fill(model: keras.Model, family: Family, state: State, source: object) -> None:
+def _fill(model: keras.Model, family: Family, state: State, source: object) -> dict[str, Place]:
     """Every array must find its variable: one that is left over stands for a computation that we would leave out."""
-    remaining = dict(state)
+    remaining, places = dict(state), {}
     for layer in model.layers:
         for variable in layer.weights if layer.trainable else []:
             key = f"{family.module(layer.name)}.{_TORCH_NAMES[variable.name]}"
-            stored = _in_keras_order(remaining.pop(key), layer)
+            axes = _keras_axes(remaining[key], layer)
+            stored = remaining.pop(key).transpose(axes).astype(np.float32)
+            places[f"{layer.name}/{variable.name}"] = Place.of_all(key, state[key].shape).transposed(axes)
             if stored.shape == variable.shape:
                 variable.assign(stored)
             elif len(remaining) == len(state) - 1 and stored.ndim == 4 and stored.shape[2] != variable.shape[2]:
@@ -97,11 +102,12 @@ def _fill(model: keras.Model, family: Family, state: State, source: object) -> N
                 raise ValueError(f"{key} has the shape {state[key].shape}, which does not fit its neighbours")
     if remaining:
         raise ValueError(f"it also has {next(iter(remaining))}")
+    return places
 
 
-def _in_keras_order(array: np.ndarray, layer: keras.Layer) -> np.ndarray:
+def _keras_axes(array: np.ndarray, layer: keras.Layer) -> tuple[int, ...]:
     if array.dtype.kind in "iub":
         raise ValueError("its weights are quantised")
     if array.ndim == 4:
-        array = array.transpose((2, 3, 0, 1) if isinstance(layer, keras.layers.DepthwiseConv2D) else (2, 3, 1, 0))
-    return (array.T if array.ndim == 2 else array).astype(np.float32)
+        return (2, 3, 0, 1) if isinstance(layer, keras.layers.DepthwiseConv2D) else (2, 3, 1, 0)
+    return tuple(reversed(range(array.ndim)))

@@ -1,4 +1,4 @@
-"""Having PyTorch's own Python trace a model."""
+"""Having PyTorch's own Python do a job, such as tracing a model."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ import numpy as np
 from framework import InputError, StillhouseError, StoredNetwork, log, torch_python
 
 from ._graphs.building import converted
+from ._graphs.operations import OPERATIONS
 from ._in_torch.errors import CANNOT_WRITE, REFUSED
 
 SETUP = (
@@ -27,14 +28,25 @@ _START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(
 def by_graph(source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray] = {}) -> StoredNetwork:
     """The model that `request` describes, in stock Keras layers."""
     log.info("Converting %s with PyTorch.", source)
-    with scratch_folder() as scratch:
-        trace_into(scratch, source, request, checkpoint)
-        with np.load(scratch / "graph.npz") as arrays:
-            return converted(json.loads((scratch / "graph.json").read_bytes()), arrays, source)
+    with in_torch("trace", source, {**request, "operations": list(OPERATIONS)}, checkpoint) as (graph, arrays):
+        return converted(graph, arrays, source)
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def in_torch(
+    job: str, source: object, request: Mapping[str, Any], given: Mapping[str, np.ndarray] = {}
+) -> Iterator[tuple[dict[str, Any], Mapping[str, np.ndarray]]]:
+    """The JSON and the arrays that one of the jobs in _in_torch/__main__.py gives."""
+    with _scratch_folder() as folder:
+        (folder / "request.json").write_text(json.dumps({**request, "job": job}), encoding="utf-8")
+        np.savez(folder / "given.npz", np.array(list(given), str), *given.values())
+        _run(folder, source)
+        with np.load(folder / "result.npz") as arrays:
+            yield json.loads((folder / "result.json").read_bytes()), arrays
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="stillhouse-") as scratch:
             yield Path(scratch)
@@ -44,9 +56,7 @@ def scratch_folder() -> Iterator[Path]:
         ) from None
 
 
-def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpoint: Mapping[str, np.ndarray]) -> None:
-    (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
-    np.savez(folder / "checkpoint.npz", np.array(list(checkpoint), str), *checkpoint.values())
+def _run(folder: Path, source: object) -> None:
     words = [torch_python(), "-P", "-c", _START, str(Path(__file__).parent), str(folder)]
     # Unfused, timm's attention is plain products, which broadcast a mask without copying it for each image.
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TIMM_FUSED_ATTN": "0"}
@@ -61,4 +71,4 @@ def trace_into(folder: Path, source: object, request: Mapping[str, Any], checkpo
         if done.returncode == CANNOT_WRITE:
             raise OSError(cause)
         remedy = SETUP if cause.startswith(("ModuleNotFoundError", "ImportError")) else "Check the model's code."
-        raise InputError(f"converting {source} failed in {words[0]} ({cause}). {remedy}")
+        raise InputError(f"reading {source} failed in {words[0]} ({cause}). {remedy}")

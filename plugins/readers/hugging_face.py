@@ -1,5 +1,4 @@
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ from framework import (
     cached,
     digest,
     file_digest,
-    is_dry_run,
+    imagenet_names,
     load_stored,
     read_json,
     register,
@@ -17,21 +16,18 @@ from framework import (
 )
 
 from ._checkpoints import read_checkpoint
-from ._extras import optional
+from ._in_torch.timm_configs import reading_of_timm
+from ._repositories import PROCESSORS, WEIGHTS, Repository
 from ._state_dicts import by_names, check_normalisation, check_size
 from ._torch_process import by_graph
 
 # Variants such as resnetblur50 have the same arrays as these and compute something else, so the name must decide.
 PLAIN_RESNETS = re.compile(r"resnet\d+|wide_resnet\d+_2")
-# The arguments of timm's ResNet that either show in the arrays or act only in training.
-HARMLESS_ARGUMENTS = {"in_chans", "num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
-# A repository has one of each. No other file is fetched.
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+# The arguments of timm's ResNet that show in the arrays.
+HARMLESS_ARGUMENTS = {"in_chans", "num_classes", "zero_init_last"}
+CONVERTER_VERSION = 2
 
 Size = int | Literal["test", "train"]
-# From a file's name to its path, or None if the model has no such file.
-Files = Callable[[str], Path | None]
 
 
 @register("reader", "hf://")
@@ -48,9 +44,7 @@ def hugging_face(
     `image_size` is a side in pixels, or the size at which the model was tested or trained. Where those two differ,
     `nearest_to` picks the side between them that is nearest to its own.
     """
-    if not re.fullmatch(r"hf://[\w.-]+/[\w.-]+(@.+)?", path):
-        raise InputError(f"{path} is no name of a model. Write it like hf://timm/resnet18.a1_in1k.")
-    return _read(path, lambda file: _download(path, file), mean, deviation, image_size, nearest_to)
+    return _read(Repository(path), mean, deviation, image_size, nearest_to)
 
 
 @register("reader", "json")
@@ -63,24 +57,17 @@ def pretrained_folder(
     nearest_to: int = 0,
 ) -> StoredNetwork:
     """The config.json of such a model in a folder, as save_pretrained writes it."""
-
-    def beside(name: str) -> Path | None:
-        return path.with_name(name) if path.with_name(name).is_file() else None
-
-    if path.name != "config.json":
-        raise InputError(f"{path} is not the config.json of a model of timm or transformers. Give that file.")
-    return _read(path, beside, mean, deviation, image_size, nearest_to)
+    return _read(Repository(path), mean, deviation, image_size, nearest_to)
 
 
 def _read(
-    source: object,
-    files: Files,
+    repository: Repository,
     mean: tuple[float, ...],
     deviation: tuple[float, ...],
     image_size: Size,
     nearest_to: int,
 ) -> StoredNetwork:
-    config = read_json(config_file := _one_of(["config.json"], files, source))
+    source, config = repository.source, read_json(config_file := repository.config_file)
     own = config.get("pretrained_cfg", config) if isinstance(config, dict) else {}
     is_timm = {"mean", "std", "input_size"} <= own.keys() and "architecture" in config
     if not is_timm and "model_type" not in own:
@@ -91,11 +78,19 @@ def _read(
     size = reading.get("image_size", [image_size] * 2 if isinstance(image_size, int) and image_size else [])
     check_normalisation(source, mean, deviation)
     check_size(source, max(size, default=0))
-    used = [config_file, *([] if is_timm else [_one_of(PROCESSORS, files, source)]), _one_of(WEIGHTS, files, source)]
-    if used[-1].suffix == ".json":
-        used += [_one_of([name], files, source) for name in sorted(set(read_json(used[-1])["weight_map"].values()))]
+    if is_timm or (mean and deviation and size):
+        processors = [] if is_timm else list(filter(None, map(repository.find, PROCESSORS)))
+    else:
+        remedy = "To say what that file would, convert it with --mean, --deviation and --image_size."
+        processors = [repository.one_of(PROCESSORS, remedy)]
+    used = [config_file, *processors, *repository.weights()]
     if is_timm and _is_plain_resnet(config) and used[-1].name in WEIGHTS and len(set(size)) == 1:
         stored = by_names(read_checkpoint(used[-1]), source, mean or own["mean"], deviation or own["std"], size[0])
+        arguments = {"in_chans": own["input_size"][0]} if own["input_size"][0] != 3 else {}
+        recipe = {"library": "timm", "name": config["architecture"], "arguments": arguments}
+        is_imagenet = stored.has_head and stored.model.output.shape[-1] == 1000 and "in1k" in str(own.get("tag"))
+        known = tuple(imagenet_names()) if is_imagenet else ()
+        stored = stored.with_changes(class_names=known, original=stored.original and {**stored.original, **recipe})
     else:
         request = {"folder": str(config_file.parent.absolute()), "mean": mean, "deviation": deviation, "size": size}
         stored = _from_the_cache(source, request, used)
@@ -106,14 +101,10 @@ def _read(
 
 
 def _reading(own: dict[str, Any], image_size: Size) -> dict[str, Any]:
-    """As timm's own validation reads images."""
-    is_tested = image_size in ("test", 0) and own.get("test_input_size")
-    crop = min((is_tested and own.get("test_crop_pct")) or own.get("crop_pct") or 0.875, 1.0)
+    is_tested = image_size in ("test", 0) and bool(own.get("test_input_size"))
     size = own["test_input_size" if is_tested else "input_size"][1:]
-    return {
-        "image_size": [image_size] * 2 if isinstance(image_size, int) and image_size else size,
-        "crop": "whole" if own.get("crop_mode") == "squash" else crop,
-    }
+    is_stated = isinstance(image_size, int) and image_size
+    return reading_of_timm(own, is_tested) | {"image_size": [image_size] * 2 if is_stated else size}
 
 
 def _is_plain_resnet(config: dict[str, Any]) -> bool:
@@ -124,39 +115,13 @@ def _is_plain_resnet(config: dict[str, Any]) -> bool:
 
 
 def _from_the_cache(source: object, request: dict[str, Any], files: list[Path]) -> StoredNetwork:
-    """Our own code is no part of the key, so that a run which has begun keeps its very network after an upgrade."""
+    """Raise CONVERTER_VERSION when a conversion gives another network, and have migrate.py excuse stored runs."""
 
     def convert(folder: Path) -> None:
         stored = by_graph(source, request)
         write_keras_file(stored.model, stored.facts(), folder / "model.keras")
 
-    folder = cached("converted", digest(request | {"folder": list(map(file_digest, files))})[:16], convert)
+    folder = cached(
+        "converted", digest(CONVERTER_VERSION, request | {"folder": list(map(file_digest, files))})[:16], convert
+    )
     return load_stored(folder / "model.keras")
-
-
-def _one_of(names: Any, files: Files, source: object) -> Path:
-    if found := next(filter(None, map(files, names)), None):
-        return found
-    if is_dry_run() and str(source).startswith("hf://"):
-        raise InputError(
-            f"{source} has not been downloaded, and a check downloads nothing. First run: python -m tools.convert "
-            f"{source} --output=model.keras"
-        )
-    raise InputError(f"{source} has no {' or '.join(names)}. Check the name, and that it is a model of images.")
-
-
-def _download(path: str, file: str) -> Path | None:
-    hub, errors = (optional(name, "hub", path) for name in ("huggingface_hub", "huggingface_hub.errors"))
-    repository, _, revision = path.removeprefix("hf://").partition("@")
-    try:
-        return Path(hub.hf_hub_download(repository, file, revision=revision or None, local_files_only=is_dry_run()))
-    except Exception as error:  # The library passes on the errors of its HTTP client.
-        if is_dry_run() or isinstance(error, errors.RemoteEntryNotFoundError):
-            return None
-        if hub.try_to_load_from_cache(repository, file, revision=revision or None):  # It is known to be absent.
-            return None
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"cannot get {file} of {path} ({cause}). Check the name. A private model needs HF_TOKEN, and a machine "
-            "without a network needs the output of python -m tools.convert from one that has it."
-        ) from None

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from framework import InputError, StoredNetwork, register
 
-from ._checkpoints import read_checkpoint
+from ._checkpoints import read_checkpoint, read_record
 from ._state_dicts import by_names, check_preprocessing
 from ._torch_process import by_graph
 
@@ -31,11 +31,15 @@ def pytorch_file(
 
     `architecture` is timm:NAME, torchvision:NAME or FILE.py:FUNCTION. Without it, the weights' names must be those of
     a known family. `prefix` picks one of several networks in the file. `headless` says whether the architecture
-    gives features and no logits, where its graph misleads.
+    gives features and no logits, where its graph misleads. A file of tools.export needs none of these.
     """
     if architecture and not re.fullmatch(r"(timm|torchvision):[\w.-]+|.+\.py:\w+", architecture):
         raise InputError(f"the architecture '{architecture}' must be timm:NAME, torchvision:NAME or FILE.py:FUNCTION.")
     checkpoint = read_checkpoint(path)
+    if (record := read_record(path)) and not (architecture or mean or deviation or image_size or prefix or headless):
+        request = {"original": record["original"], "size": record["image_size"], "classes": record["outputs"]}
+        stored = by_graph(path, request, checkpoint)
+        return StoredNetwork.from_facts(stored.model, record | {"original": stored.original}, path)
     if headless is not None and not architecture:
         raise InputError("headless describes an architecture, and none is given. Leave it out.")
     if not architecture:

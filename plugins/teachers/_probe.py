@@ -30,18 +30,19 @@ FOLDS, MAX_CROSS_VALIDATED = 5, 4000
 MAX_ITERATIONS, REMEMBERED_STEPS = 500, 20
 
 
-def with_empty_head(stored: StoredNetwork, dataset: Dataset) -> StoredNetwork:
-    features = keras.layers.Identity(name=FEATURE)(stored.model.outputs[0])
+def with_empty_head(stored: StoredNetwork, dataset: Dataset, on_unit_vectors: bool) -> StoredNetwork:
+    layer = keras.layers.UnitNormalization if on_unit_vectors else keras.layers.Identity
+    features = layer(name=FEATURE)(stored.model.outputs[0])
     logits = keras.layers.Dense(dataset.classes, kernel_initializer="zeros", name=HEAD)(features)
     whole = keras.Model(stored.model.inputs[0], logits, name=stored.model.name)
     return stored.with_changes(model=whole, class_names=dataset.class_names, has_head=True)
 
 
-def can_be_fitted(teacher: TeacherNetwork, dataset: Dataset, rows: np.ndarray) -> bool:
+def can_be_fitted(source: object, dataset: Dataset, rows: np.ndarray) -> bool:
     """A probe would teach that a class without labels never occurs."""
     if absent := np.setdiff1d(range(dataset.classes), dataset.train.labels[rows]).tolist():
         names = ", ".join(str(dataset.class_names[label] if dataset.class_names else label) for label in absent[:9])
-        log.info("No training image is labelled %s, so %s gets no probe.", names, teacher.title)
+        log.info("No training image is labelled %s, so %s gets no probe.", names, source)
     return not absent
 
 

@@ -20,12 +20,15 @@ from framework import (
     Vetting,
     digest,
     load_stored,
+    log,
     network_digest,
     reader_of,
     register,
 )
 
+from ..readers._prompts import text_model_of, text_vectors
 from ._probe import HEAD, can_be_fitted, fit_head, with_empty_head
+from ._zero_shot import texts_for
 
 ImageSize = int | Literal["nearest", "views", "test"]
 
@@ -38,6 +41,8 @@ class Online(Teacher):
     `classes` lists, for each of the dataset's, the teacher's number or name. `scan` scores each teacher,
     refuses a wrong one and puts the best first. A network without a classifier gets a linear probe. `image_size` is a
     hub model's resolution: the views', its test resolution, or the views' clamped between its training and test ones.
+    A model of images and texts classifies by `prompts` if those are set or labels are lacking, by default
+    "a photo of a {}." and two like it.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class Online(Teacher):
         sources: tuple[Source, ...],
         classes: tuple[int | str, ...] = (),
         image_size: ImageSize = "nearest",
+        prompts: tuple[str, ...] = (),
         scan: Annotated[bool, Incidental()] = True,
     ) -> None:
         if not sources:
@@ -60,7 +66,7 @@ class Online(Teacher):
                 "teacher.image_size=nearest. To change that size, convert the model with --image_size."
             )
         networks = [load_stored(source, options=sizing) for source, sizing in zip(sources, sizings, strict=True)]
-        self.adopt(networks, dataset, plan, rows, classes, scan)
+        self.adopt(networks, dataset, plan, rows, classes, scan, prompts)
 
     def adopt(
         self,
@@ -70,27 +76,46 @@ class Online(Teacher):
         rows: Rows,
         classes: tuple[int | str, ...],
         scan: bool,
+        prompts: Sequence[str] = (),
     ) -> None:
         if classes and not any(each.has_head for each in networks):
             raise InputError("teacher.classes picks a teacher's classes, and this one has none. Leave it out.")
         self._teachers, self._precision, self.count = list[TeacherNetwork](), plan.precision, len(networks)
         # The teachers' numbers, in the order in which their outputs are given.
         self._order: Sequence[int] = range(self.count)
-        # By a teacher's number: the kernel and the bias of its probe, and a fingerprint of the network beneath that.
+        # By a teacher's number: the kernel and the bias of its probe or prompts, and a fingerprint of the rest.
         self.probes: dict[int, list[np.ndarray]] = {}
         self._bodies: dict[int, str] = {}
         labelled, unfitted = dataset.train.labelled(rows.train), [dict[int, np.ndarray]() for _ in networks]
+        all_texts = []
         for number, stored in enumerate(networks):
             if stored.has_head:
                 self._teachers.append(TeacherNetwork(stored, dataset, classes))
                 continue
-            self._teachers.append(teacher := TeacherNetwork(with_empty_head(stored, dataset), dataset))
-            self._bodies[number] = digest(network_digest(stored.model), teacher.image_shape)
-            self.is_fitted = self.has_logits = can_be_fitted(teacher, dataset, labelled)
-            unfitted[number] = fit_head(teacher, self._bodies[number], dataset, labelled) if self.has_logits else {}
-            self.probes[number] = teacher.network.model.get_layer(HEAD).get_weights()
+            text_model = text_model_of(stored.source) if prompts or not len(labelled) else None
+            has_probe = not text_model and can_be_fitted(stored.source, dataset, labelled)
+            text_model = None if has_probe else text_model or text_model_of(stored.source)
+            self._teachers.append(
+                teacher := TeacherNetwork(with_empty_head(stored, dataset, bool(text_model)), dataset)
+            )
+            self._bodies[number] = digest(network_digest(stored.model), teacher.image_shape, bool(text_model))
+            head = teacher.network.model.get_layer(HEAD)
+            if text_model:
+                all_texts.append(texts := texts_for(dataset.class_names, prompts))
+                log.info("%s classifies by prompts such as '%s'", stored.source, texts[0][0])
+                head.kernel.assign(text_vectors(text_model, texts).T)
+            elif has_probe:
+                self.is_fitted, unfitted[number] = True, fit_head(teacher, self._bodies[number], dataset, labelled)
+            else:
+                self.has_logits = False
+            self.probes[number] = head.get_weights()
+        if prompts and not all_texts:
+            raise InputError(
+                f"teacher.prompts needs a model of transformers with a text tower, such as CLIP or SigLIP, and "
+                f"{networks[0].source} is none. Give one by its hf:// name or its folder, or leave the prompts out."
+            )
         # A probe follows from the run's own labels, which may follow its seed.
-        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers])
+        self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *all_texts)
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
         self.objections = [objection for teacher in self._teachers for objection in teacher.objections]

@@ -59,6 +59,7 @@ class Replay(Online, Replaying):
         count: Count = 10,
         classes: tuple[int | str, ...] = (),
         image_size: ImageSize = "nearest",
+        prompts: tuple[str, ...] = (),
         dtype: Literal["float32", "float16"] = "float32",
         scan: Annotated[bool, Incidental()] = True,
     ) -> None:
@@ -68,7 +69,9 @@ class Replay(Online, Replaying):
             raise InputError(
                 f"teacher.count is {count}, and an epoch takes {plan.views} views. Give a multiple of that."
             )
-        super().__init__(dataset, plan, rows, sources=sources, classes=classes, image_size=image_size, scan=scan)
+        super().__init__(
+            dataset, plan, rows, sources=sources, classes=classes, image_size=image_size, prompts=prompts, scan=scan
+        )
         self._dataset, self._plan, self._rows, self._dtype, self._views = dataset, plan, rows.train, dtype, count
         self._stores: list[OutputStore] = []
         self._views_depend_on_order = False

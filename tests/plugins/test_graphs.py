@@ -12,10 +12,11 @@ import framework
 from framework.pruning.cutting import with_channels
 from framework.pruning.groups import Groups
 from plugins.readers._graphs.building import converted
+from plugins.readers._layouts import state_dict_of
 from tests.known_teachers import draw
 from tests.support import REFERENCE, logged, refused, tiny
 
-NAMES = ("mobile", "oddities", "blurred", "swin", "convnext", "dinov2")
+NAMES = ("mobile", "oddities", "blurred", "swin", "convnext", "dinov2", "standardised")
 
 
 def traced(name):
@@ -58,6 +59,57 @@ def test_in_training_it_has_pytorchs_outputs_gradients_and_statistics(name):
     np.testing.assert_allclose(norms, expected["gradient_norms"], rtol=2e-3, atol=1e-4)
     means = [each for key, each in zip(network.statistics(), forward.statistics, strict=True) if "moving_mean" in key]
     np.testing.assert_allclose(np.sort(np.concatenate([[], *means])), expected["moving_means"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["mobile", "swin", "convnext", "standardised"])
+def test_ten_steps_of_sgd_follow_pytorchs(name):
+    expected = traced(name)[1]
+    split = framework.ArraySplit(expected["pixels"].astype(np.uint8), np.arange(3))
+    others = framework.ArraySplit(255 - split.read(np.arange(3)), np.arange(3))
+    data = framework.Dataset.from_arrays(split, others, class_names=tuple("01234"))
+    method = {"optimizer": {"name": "sgd", "momentum": 0.9}, "schedule": {"name": "constant", "learning_rate": 0.01}}
+    config = tiny(**method, model="pretrained", init_from=stored(name), epochs=10, batch_size=3, weight_decay=0)
+    framework.train(config, "run", dataset=data)
+    np.testing.assert_allclose(logged("run"), expected["sgd_losses"], atol=1e-3)
+
+
+def test_dropout_and_stochastic_depth_are_kept():
+    model = framework.load_network(stored("noisy"))
+    found = [(each.rate, each.noise_shape) for each in model.layers if isinstance(each, keras.layers.Dropout)]
+    whole_images, whole_channels = (None, 1, 1, 1), (None, 1, 1, 4)
+    assert [rate for rate, _ in found] == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
+    assert [shape and tuple(shape) for _, shape in found] == [*[whole_images] * 3, whole_channels, None, None]
+
+
+def test_a_model_with_other_randomness_can_teach_but_is_not_fine_tuned():
+    with refused("would not train as it does in PyTorch", "Use it as a teacher"):
+        framework.check(tiny(model="pretrained", init_from=stored("jittery"), new_head=True, dataset=colours()))
+    teacher = {"name": "online", "sources": ["jittery.keras"], "classes": [0, 1, 2], "scan": False}
+    assert framework.check(tiny(dataset=colours(), loss="kd", teacher=teacher))["plan"]["steps"] == 12
+
+
+def test_another_gradient_than_pytorchs_rules_fine_tuning_out():
+    graph, arrays = traced("mobile")
+    graph["gradient_norms"]["fc.weight"] *= 1.2
+    assert "fc.weight" in converted(graph, arrays, "mobile").untrainable
+
+
+@pytest.mark.parametrize("name", [*NAMES, "noisy"])
+def test_every_weight_goes_back_to_its_place_in_the_state_dict(name):
+    network, arrays = framework.load_stored(stored(name)), traced(name)[1]
+    original = {key[6:].removeprefix("wrapped."): each for key, each in arrays.items() if key.startswith("state:")}
+    state = state_dict_of(network.model, network.original["places"], name)
+    assert {key for key in original.keys() - state.keys() if not key.endswith("num_batches_tracked")} <= {"blur"}
+    for key, array in state.items():
+        np.testing.assert_array_equal(array, original[key], key)
+
+
+def test_a_pruned_network_cannot_go_back():
+    network = framework.load_stored(stored("mobile"))
+    groups = Groups(network.model, (16, 16, 3))
+    cut = with_channels(groups, {key: np.arange(len(mask)) % 2 == 0 for key, mask in groups.whole().items()})
+    with refused("cannot go back to PyTorch"):
+        state_dict_of(cut, network.original["places"], "cut")
 
 
 @pytest.mark.parametrize(

@@ -192,12 +192,13 @@ def test_the_most_sensitive_layer_stays_in_float_and_no_test_image_is_read(endin
     test = np.load("data.npz")
     examples.dataset.test.read = None
     data, share = quantised(network, examples, max_drop=1)
-    assert float(re.search(r"In int8 it scores ([\d.]+)", notes())[1]) < 50
+    assert float(re.search(r"With 0 of 3 layers in float, .* error is ([\d.]+)%", notes())[1]) > 50
     assert 0 < share < 0.3 and operations(data, ending) & {"DequantizeLinear", "DEQUANTIZE"}
     logits = network.run(data)(test["x_test"].astype(np.float32))
     assert logits.dtype == np.float32 and (logits.argmax(1) == test["y_test"]).all()
-    calibration, judging = ({each.tobytes() for each in own} for own in (examples.calibration, examples.judging.images))
-    assert len(calibration) == len(judging) == 96 and not calibration & judging
+    samples = examples.calibration, examples.choosing.images, examples.judging.images
+    assert list(map(len, samples)) == [64] * 3 and len({each.tobytes() for own in samples for each in own}) == 192
+    assert "No labelled validation image is new to the network" in notes()
 
 
 @both_formats
@@ -207,9 +208,42 @@ def test_what_loses_too_much_is_refused_with_what_to_try(ending):
     model.set_weights([kernel + 100, bias])  # The same for all classes, but it takes up all the bits.
     network, facts = exported(stored(model), ending)
     examples = examples_for(facts, holdout=48)
-    with refused("on 48 validation images", "--max_drop is 1", "without --int8"):
+    with refused("on 48 validation images", "--max_drop is 1", "--int8_weights or in float"):
         quantised(network, examples, max_drop=1)
     assert quantised(network, examples, max_drop=100)[1] == 0
+
+
+def test_validation_images_that_the_network_has_trained_on_do_not_judge_it():
+    framework.train(tiny(dataset=arrays(), epochs=1), "run")
+    network = framework.load_stored("run")
+    experiment = framework.Experiment(tiny(dataset=arrays(), holdout=48))
+    assert not Examples(experiment, network, facts_of(network)).judging.are_unseen
+    framework.train(experiment, "other")
+    assert Examples(experiment, framework.load_stored("other"), facts_of(network)).judging.are_unseen
+
+
+def test_a_sample_that_is_too_small_to_decide_leaves_it_to_the_outputs(notes):
+    network, facts = exported(stored(nearest_colour()), ".onnx")
+    quantised(network, examples_for(facts, holdout=48), max_drop=1)
+    assert "a drop of 0.00 ± 5.94 points" in notes() and "too few to decide" in notes()
+
+
+@both_formats
+def test_int8_weights_make_the_file_much_smaller_and_keep_the_classes(ending):
+    model = nearest_colour(features=4096)
+    network, facts = exported(stored(model), ending)
+    data, share = quantised(network, examples_for(facts), max_drop=1, weights_only=True)
+    test = np.load("data.npz")
+    assert share == 0 and len(data) < len(network.data) / 2.5
+    assert (network.run(data)(test["x_test"].astype(np.float32)).argmax(1) == test["y_test"]).all()
+
+
+def test_a_kernel_that_a_layer_captures_as_a_constant_reaches_onnx():
+    layers = [keras.layers.Normalization(mean=[1, 2, 3], variance=[4, 5, 6]), keras.layers.Flatten()]
+    model = keras.Sequential(
+        [keras.Input((4, 4, 3)), keras.layers.Rescaling([1, 2, 3]), *layers, keras.layers.Dense(3)]
+    )
+    assert_computes(exported(stored(model), ".onnx")[0], model)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from framework import (
     Split,
     StoredNetwork,
     TeacherNetwork,
+    are_among,
     as_evaluated,
     process_images,
     progress,
@@ -28,17 +29,19 @@ MAX_VALUES, IMAGES_AT_ONCE = 1 << 28, 16
 Classify = Callable[[np.ndarray], np.ndarray]
 
 
-class Judging(NamedTuple):
+class Sample(NamedTuple):
     title: str
     images: np.ndarray
     labels: np.ndarray
+    # Whether the network has not trained on them.
+    are_unseen: bool
 
 
 class Examples:
     """The data of `experiment`, as the `stored` network with these `facts` reads it."""
 
     def __init__(self, experiment: Experiment, stored: StoredNetwork, facts: Mapping[str, Any]) -> None:
-        self._experiment, self.dataset = experiment, experiment.dataset
+        self._experiment, self.dataset, self._stored = experiment, experiment.dataset, stored
         self._shape = (*facts["image_size"], facts["channels"])
         whole_size = self.dataset.whole_size if self._shape == self.dataset.image_shape else None
         as_read = replace(self.dataset, image_shape=self._shape, reading=stored.reading, whole_size=whole_size)
@@ -55,21 +58,30 @@ class Examples:
         return np.concatenate(list(self._batches(self.dataset.train, self._training_rows[0])))
 
     @cached_property
-    def judging(self) -> Judging:
-        """Never of the test split, since they choose the layers that stay in float."""
-        split, rows, title = self.dataset.train, self._training_rows[1], "training images that did not calibrate it"
+    def choosing(self) -> Sample:
+        """The images that choose the layers that stay in float."""
+        return self._sample(self.dataset.train, self._training_rows[1], "training images")
+
+    @cached_property
+    def judging(self) -> Sample:
+        """Images that have chosen nothing, and if possible are new to the network. Never those of the test split."""
         if validation := self._experiment.validation_split:
-            split, rows, title = validation, _shuffled(np.arange(len(validation))), "validation images"
+            is_new = ~are_among(validation.checksums, self._stored.seen_images(self.dataset.train))
+            if is_new.any():
+                return self._sample(validation, _shuffled(np.flatnonzero(is_new)), "validation images", are_unseen=True)
+        return self._sample(self.dataset.train, self._training_rows[2], "other training images")
+
+    def _sample(self, split: Split, rows: np.ndarray, title: str, are_unseen: bool = False) -> Sample:
         rows = np.sort(rows[: min(JUDGING_ROWS, max(MAX_VALUES // np.prod(self._shape), 1))])
         labels = split.labels[rows] if self.matched else np.full(len(rows), UNLABELLED)
-        return Judging(f"{len(rows):,} {title}", np.concatenate(list(self._batches(split, rows))), labels)
+        return Sample(f"{len(rows):,} {title}", np.concatenate(list(self._batches(split, rows))), labels, are_unseen)
 
     def top_classes(self, logits: np.ndarray) -> np.ndarray:
         places = self.matched and self.matched.classes.places
         return (logits[:, places] if places else logits).argmax(1)
 
     def test_accuracy(self, classify: Classify) -> float:
-        test, guesses = self.dataset.test, []
+        test, guesses = self._experiment.test_split(), []
         with progress("scoring", len(test), "images") as advance:
             for images in self._batches(test, np.arange(len(test))):
                 guesses.append(self.top_classes(classify(images)))
@@ -78,12 +90,14 @@ class Examples:
 
     @cached_property
     def _training_rows(self) -> list[np.ndarray]:
-        """Those that calibrate, and the others."""
+        """Those that calibrate, those that choose, and those that may judge."""
         rows = _shuffled(self._experiment.rows.train)
-        if len(rows) < 2:
-            raise InputError("int8 needs images to calibrate on and to check on, and there is only one. Give more.")
-        count = min(CALIBRATION_ROWS, len(rows) if self._experiment.validation_split else len(rows) // 2)
-        return [np.sort(rows[:count]), rows[count:]]
+        if len(rows) < 3:
+            raise InputError(
+                f"int8 needs images to calibrate on and to check on, and there are {len(rows)}. Give more."
+            )
+        count = min(CALIBRATION_ROWS, len(rows) // 3)
+        return [np.sort(rows[:count]), rows[count : 2 * count], rows[2 * count :][: 2 * count]]
 
     def _batches(self, split: Split, rows: np.ndarray) -> Iterator[np.ndarray]:
         for batch in np.split(rows, range(IMAGES_AT_ONCE, len(rows), IMAGES_AT_ONCE)):

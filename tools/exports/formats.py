@@ -71,6 +71,14 @@ class Format(ABC):
         """After `calibrate`. The operations with these names stay in float."""
 
     @abstractmethod
+    def kernels(self) -> list[Operation]:
+        """The operations in order, with the sizes of their kernels."""
+
+    @abstractmethod
+    def with_int8_weights(self, but: Collection[str]) -> bytes:
+        """After `kernels`. Those are stored in 8 bits and computed with in float, but for the ones with these names."""
+
+    @abstractmethod
     def with_facts(self, data: bytes, facts: dict[str, Any]) -> bytes: ...
 
     def run(self, data: bytes, threads: int = 0) -> Runtime:
@@ -112,6 +120,13 @@ def _in_plain_operations() -> Iterator[None]:
         tf.config.run_functions_eagerly(True)
         undo.enter_context(mock.patch.object(tf.nn, "gelu", gelu))
         yield
+
+
+def in_8_bits(kernel: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Whole numbers from -127 to 127, and for each output channel on this axis the scale that restores them."""
+    others = tuple(each for each in range(kernel.ndim) if each != axis % kernel.ndim)
+    scales = np.maximum(np.abs(kernel).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    return np.round(kernel / scales).astype(np.int8), scales.astype(np.float32)
 
 
 def with_both_logits(logits: tf.Tensor) -> tf.Tensor:

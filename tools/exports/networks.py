@@ -39,7 +39,8 @@ def facts_of(stored: StoredNetwork) -> dict[str, Any]:
         macs = framework.Network(model).count_macs(shape)
     except InputError:
         macs = None
-    return stored.facts() | {
+    # Only a file that keeps the layers can go back to PyTorch.
+    return stored.with_changes(original=None).facts() | {
         "image_size": list(size),
         "channels": channels,
         "outputs": outputs,
@@ -57,7 +58,7 @@ def in_float(model: keras.Model, facts: dict[str, Any], ending: str) -> Format:
     with network.converting():
         run = network.run(network.data)
         found = np.concatenate([run(each) for each in np.split(images, [1])])
-    expected = _logits(model, images)
+    expected = keras_logits(model, images)
     difference, largest = np.abs(found - expected).max(), np.abs(expected).max()
     if not difference <= TOLERANCE * largest:
         raise InputError(
@@ -68,7 +69,7 @@ def in_float(model: keras.Model, facts: dict[str, Any], ending: str) -> Format:
     return network
 
 
-def _logits(model: keras.Model, images: np.ndarray) -> np.ndarray:
+def keras_logits(model: keras.Model, images: np.ndarray) -> np.ndarray:
     """In float32, as evaluation computes them. A GPU may round its products to 10 bits."""
     network = framework.Network(model)
     with tf.device("CPU"):

@@ -4,16 +4,18 @@ import collections
 import html
 
 from .arms import Arm
+from .mistakes import mistakes_figure
 
 SIDE, MARGIN = 400, 120
 MAX_NAMED_CLASSES, MAX_NUMBERED_CLASSES, MAX_NAME_LENGTH = 30, 12, 16
 
 
 def render_confusions(arms: list[Arm]) -> str:
-    figures = "".join(map(_figure, arms))
+    figures = "".join(_figure(arm) + mistakes_figure(arm) for arm in arms)
     return figures and (
-        "<h2>Confusion matrices</h2><p>A row is a true class and a column a guess. A cell is its share of the row in "
-        f"percent, at the last epoch, over the seeds that have a matrix.</p><div class=figures>{figures}</div>"
+        "<h2>Confusion matrices and mistakes</h2><p>A row is a true class and a column a guess. A cell is its share of "
+        "the row in percent, at the last epoch, over the seeds that have a matrix.</p>"
+        f"<div class=figures>{figures}</div>"
     )
 
 

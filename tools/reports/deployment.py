@@ -33,6 +33,8 @@ class Deployed:
     size: int
     # None without a classifier.
     accuracy: float | None = None
+    # Without labels, the accuracy is the agreement with the run's teacher.
+    has_labels: bool = True
     milliseconds: Sequence[float] = ()
 
 
@@ -41,9 +43,13 @@ def measure(sources: Sequence[str], config: str | None, overrides: dict[str, str
     experiment = _experiment(sources, config, overrides)
     ending = next(suffix for each in sources if (suffix := Path(each).suffix.lower()) in RUNTIMES)
     networks = [_opened(source, ending, threads) for source in sources]
+    networks += _teachers_with_heads(sources, overrides, networks, ending, threads)
     classifiers = [(each, _checked_examples(experiment, each)) for each in networks if each.stored.has_head]
     for network, examples in classifiers:
-        network.accuracy = examples.test_accuracy(network.runtime)
+        network.accuracy, network.has_labels = (
+            examples.test_accuracy(network.runtime),
+            experiment.dataset.test.has_labels,
+        )
     _time_in_turns(networks)
     return networks
 
@@ -52,7 +58,8 @@ def deployment_table(networks: Sequence[Deployed], threads: int, has_caption: bo
     processor = framework.describe_processor()
     machine = {"CPU": f"{processor['name']} ({', '.join(processor['features'])})", "Threads": str(threads)}
     columns = {} if has_caption else machine
-    rows = [[*HEADINGS, *columns]]
+    has_labels = all(each.has_labels for each in networks)
+    rows = [[*(each if has_labels else each.replace("Accuracy", "Agreement") for each in HEADINGS), *columns]]
     for each in networks:
         facts, (low, median, high) = each.facts, statistics.quantiles(each.milliseconds, n=4)
         in_float = f", {facts['float_share']:.1%} of weights in float" if facts.get("float_share") else ""
@@ -63,9 +70,9 @@ def deployment_table(networks: Sequence[Deployed], threads: int, has_caption: bo
             [each.name, each.runtime.name, facts["precision"] + in_float, *figures, *latency, *columns.values()]
         )
     caption = (
-        f"Test accuracy in percent, and latency at a batch of one as the median of {ROUNDS} turns, with {threads} "
-        f"thread{'s' * (threads > 1)} of this CPU: {machine['CPU']}. A network that is no export is measured as its "
-        "float export."
+        f"{'Test accuracy' if has_labels else 'Agreement with the teacher'} in percent, and latency at a batch of one "
+        f"as the median of {ROUNDS} turns, with {threads} thread{'s' * (threads > 1)} of this CPU: "
+        f"{machine['CPU']}. A network that is no export is measured as its float export."
     )
     return Grid(rows, caption)
 
@@ -77,13 +84,13 @@ def render_deployment(networks: Sequence[Deployed], table: Grid) -> str:
             continue
         curves.append(Curve(each.name, style, np.array([[np.median(each.milliseconds), *[100 * each.accuracy] * 3]])))
         legend += f'<li><svg><path d="M0 5H28" {stroke(style)}/></svg>{html.escape(each.name)}</li>'
-    figure = chart("Test accuracy (%)", curves, "latency in milliseconds") if curves else ""
+    figure = chart(f"{table.cells[0][3]} (%)", curves, "latency in milliseconds") if curves else ""
     return f"<section>{html_table(table)}</section><ul>{legend}</ul><div class=figures>{figure}</div>"
 
 
 def _experiment(sources: Sequence[str], config: str | None, overrides: dict[str, str]) -> Experiment:
     """A run keeps the splits that it began with."""
-    runs = [run for each in sources if (run := RunFolder(Path(each).expanduser())).config_file.is_file()]
+    runs = _runs_among(sources)
     if not config and not runs:
         raise InputError("an export's accuracy needs its data. Give its run too, or an experiment as --config.")
     run = RunFolder(Path(config).parent) if config else runs[0]
@@ -92,15 +99,41 @@ def _experiment(sources: Sequence[str], config: str | None, overrides: dict[str,
     return framework.experiment_of(resolved, run.path) if is_of_the_run else framework.Experiment(resolved)
 
 
+def _runs_among(sources: Sequence[str]) -> list[RunFolder]:
+    return [run for each in sources if "://" not in each and (run := RunFolder(each)).identity_file.is_file()]
+
+
 def _opened(source: str, ending: str, threads: int) -> Deployed:
     path = Path(source).expanduser()
     stored = framework.load_stored(path if path.exists() else source)
     if path.suffix.lower() in RUNTIMES:
         runtime = open_export(path, threads)
         return Deployed(source, stored, runtime, runtime.facts, path.stat().st_size)
+    return _as_export(source, stored, ending, threads)
+
+
+def _as_export(name: str, stored: StoredNetwork, ending: str, threads: int) -> Deployed:
     network = in_float(stored.model, facts := facts_of(stored), ending)
     data = network.with_facts(network.data, facts)
-    return Deployed(source, stored, network.run(data, threads), facts, len(data))
+    return Deployed(name, stored, network.run(data, threads), facts, len(data))
+
+
+def _teachers_with_heads(
+    sources: Sequence[str], overrides: dict[str, str], listed: Sequence[Deployed], ending: str, threads: int
+) -> list[Deployed]:
+    """The first run's teacher, with its probe or its prompts, unless a network of its very size is `listed`."""
+    run = next(iter(_runs_among(sources)), None)
+    if not run or not (run.config()["teacher"] or {}).get("sources"):
+        return []
+    try:
+        teacher = framework.teacher_of(config_from_flags(str(run.config_file), overrides, for_training=False), run.path)
+        size = [facts_of(teacher)[key] for key in ("parameters", "macs")]
+        if any([each.facts[key] for key in ("parameters", "macs")] == size for each in listed):
+            return []
+        return [_as_export(f"the teacher of {run.path}", teacher, ending, threads)]
+    except InputError as error:
+        framework.log.warning("The teacher of %s gets no row: %s", run.path, error)
+        return []
 
 
 def _checked_examples(experiment: Experiment, network: Deployed) -> Examples:

@@ -36,6 +36,8 @@ th, td:last-child { white-space: normal; overflow-wrap: normal }
 ul { list-style: none; padding: 0 } li svg { width: 28px; height: 10px; margin-right: .5em } small { color: #666 }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5em }
 figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { font-size: 12px; fill: #555 }
+.mistakes { display: grid; grid-template-columns: repeat(4, 1fr); gap: .6em; font-size: 12px; line-height: 1.25 }
+.mistakes img { width: 100%; margin-bottom: .2em } .mistakes img, .mistakes small { display: block }
 """
 
 

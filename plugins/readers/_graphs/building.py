@@ -1,24 +1,21 @@
-"""Building a traced graph node by node, and holding the result against PyTorch's outputs."""
+"""Building a traced graph node by node."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from framework import InputError, Reading, StoredNetwork, log
 
 from ...models._layers import normalisation
+from .._layouts import Place
+from .checking import ANY_OTHER_MODEL, compare_outputs, takes_any_size, wrong_gradient
 from .features import KERNELS, Node, feature_names, inputs_of, is_channels_first
 from .operations import ACTIVATIONS, OPERATIONS
 from .values import Constant, Site, Value, channels_last
 
-# The largest difference that passes, as a share of the largest output.
-TOLERANCE = 1e-4
-ANY_OTHER_MODEL = "It can still teach through a bank: give framework.make_bank a function (docs/teachers.md)."
-_FAILURES = (ValueError, TypeError, tf.errors.OpError)
-_PASSING = ("constant", "view", "squeeze", "clone", "alias", "getitem")
+_PASSING = ("constant", "view", "squeeze", "clone", "alias", "getitem", "dropout")
 
 
 def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: object) -> StoredNetwork:
@@ -35,18 +32,34 @@ def converted(graph: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source
         log.info("%s %s", source, graph["note"])
     is_headless = _lacks_a_head(nodes) if graph["is_headless"] is None else graph["is_headless"]
     graph = {**graph, "is_headless": is_headless}
-    model = _built(graph, nodes, arrays, source)
-    if not _takes_any_size(model, arrays):
-        model = _built(graph, nodes, arrays, source, is_fixed=True)
-    _compare(model, arrays, source)
-    reading = Reading(graph["crop"]) if graph["crop"] else Reading()
-    return StoredNetwork(model, tuple(graph["class_names"]), tuple(graph["size"]), reading, has_head=not is_headless)
+    model, places = _built(graph, nodes, arrays, source)
+    if not takes_any_size(model, arrays):
+        model, places = _built(graph, nodes, arrays, source, is_fixed=True)
+    compare_outputs(model, arrays, source)
+    norms = {_unwrapped(key): norm for key, norm in graph["gradient_norms"].items()}
+    if fault := graph["fault"] or wrong_gradient(model, places, arrays["pixels"], norms, "probabilities" in arrays):
+        log.warning("%s can teach, but cannot be fine-tuned: %s.", source, fault)
+    looks = tuple(graph["class_names"]), tuple(graph["size"]), Reading(**graph["reading"]), not is_headless
+    known = {"mean": graph["mean"], "deviation": graph["deviation"], "places": places}
+    return StoredNetwork(model, *looks, original=graph["original"] and graph["original"] | known, untrainable=fault)
+
+
+def _unwrapped(path: str) -> str:
+    return path.removeprefix("wrapped.")
 
 
 def _with_short_names(node: Node) -> Node:
-    """Without the module that only wraps one of transformers' models."""
-    modules = [path.removeprefix("wrapped.") for path in node.get("modules", ()) if path != "wrapped"]
-    return node | {"modules": modules, "parameter": (node.get("parameter") or "").removeprefix("wrapped.")}
+    """Without the module that only picks the model's output."""
+    modules = [_unwrapped(path) for path in node.get("modules", ()) if path != "wrapped"]
+    return node | {"modules": modules, "parameter": _unwrapped(node.get("parameter") or "")}
+
+
+def _constant(node: Node, array: np.ndarray) -> Constant:
+    if not node["place"]:
+        return Constant(array, node["shape"], node["parameter"])
+    key, whole, offset, strides = node["place"]
+    place = Place(_unwrapped(key), tuple(whole), offset, tuple(strides), array.shape)
+    return Constant(array, node["shape"], node["parameter"], place)
 
 
 def _built(
@@ -55,12 +68,15 @@ def _built(
     arrays: Mapping[str, np.ndarray],
     source: object,
     is_fixed: bool = False,
-) -> keras.Model:
+) -> tuple[keras.Model, dict[str, Place]]:
     site = Site(keras.Input((*graph["size"], len(graph["mean"])), name="pixels"))
     weighted, is_headless = _weighted(nodes), graph["is_headless"]
     names = feature_names(nodes, {node["name"] for node in weighted})
     head = next((node for node in reversed(weighted) if node["op"] in KERNELS), None)
     pooled = nodes[-1]["name"] if is_headless or not head else next(inputs_of(head["arguments"]))
+    dropouts = {node["name"]: next(inputs_of(node["arguments"])) for node in nodes if node["op"] == "dropout"}
+    while pooled in dropouts:
+        pooled = dropouts[pooled]
     names[pooled].append("pool")
     for name in (
         "pixels",
@@ -76,18 +92,26 @@ def _built(
     values: dict[str, Any] = {nodes[0]["name"]: Value(normalise(pixels), channels_last(4))}
     for node in nodes:
         if node["op"] == "constant":
-            values[node["name"]] = Constant(arrays[node["name"]], node["shape"], node["parameter"])
+            values[node["name"]] = _constant(node, arrays[node["name"]])
     for node in (node for node in nodes if node["op"] != "constant"):
         value = values.get(node["name"]) or _result(site, node, values, source)
         for name in names.get(node["name"], ()):
             value = _named(value, name)
         values[node["name"]] = value
-    return keras.Model(site.pixels, value.arranged(), name=graph["name"])
+    return keras.Model(site.pixels, value.arranged(), name=graph["name"]), site.places
 
 
 def _weighted(nodes: list[Node]) -> list[Node]:
-    parameters = {node["name"] for node in nodes if node["parameter"]}
-    return [node for node in nodes if parameters & set(inputs_of(node.get("arguments")))]
+    """The nodes at which the pixels meet a weight, or something that is computed from weights alone."""
+    of_pixels, of_weights, weighted = {nodes[0]["name"]}, {node["name"] for node in nodes if node["parameter"]}, []
+    for node in nodes:
+        read = set(inputs_of(node.get("arguments")))
+        if read & of_pixels:
+            of_pixels.add(node["name"])
+            weighted += [node] if read & of_weights else []
+        elif read & of_weights:
+            of_weights.add(node["name"])
+    return weighted
 
 
 def _lacks_a_head(nodes: list[Node]) -> bool:
@@ -108,6 +132,8 @@ def _result(site: Site, node: Node, values: Mapping[str, Any], source: object) -
     site.shape, site.module = node["shape"], ["", *node["modules"]][-1]
     arguments = {"x" if key in ("self", "input") else key: given(each) for key, each in node["arguments"].items()}
     try:
+        if isinstance(arguments.get("x"), Constant) and not any(isinstance(each, Value) for each in arguments.values()):
+            arguments["x"] = site.value(arguments["x"])  # It begins a computation on a weight.
         return OPERATIONS[node["op"]](site, **arguments)
     except (NotImplementedError, ValueError, TypeError, AttributeError, LookupError) as error:
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
@@ -125,45 +151,3 @@ def _named(value: Value, name: str) -> Value:
     if name == "pool" and len(shape) == 4 and shape[2:] == [1, 1]:
         return Value.plain(keras.layers.Identity(name=name)(value.with_shape(shape[:2]).tensor)).with_shape(shape)
     return Value(keras.layers.Identity(name=name)(value.arranged(order)), order, value.is_rectified)
-
-
-def _takes_any_size(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> bool:
-    sizes = [key.removeprefix("pixels") for key in arrays if key.startswith("pixels/")]
-    unchecked = keras.Model(model.input, model.output)
-    unchecked.input_spec = None
-    try:
-        shares = [_difference(unchecked, [2], arrays, size) for size in sizes]
-    except _FAILURES:
-        return False
-    return bool(shares) and all(difference <= TOLERANCE * largest for difference, largest in shares)
-
-
-def _compare(model: keras.Model, arrays: Mapping[str, np.ndarray], source: object) -> None:
-    """In batches of two sizes, since an axis that was taken for the batch's would show in only one."""
-    try:
-        difference, largest = _difference(model, [2, 3], arrays)
-    except _FAILURES as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{source} does not run once it is converted ({cause}). {ANY_OTHER_MODEL}") from None
-    if not difference <= TOLERANCE * largest:
-        raise InputError(
-            f"once {source} is converted, its outputs differ from PyTorch's by {difference:.2g}, where the largest is "
-            f"{largest:.2g}, so the conversion is refused. {ANY_OTHER_MODEL}"
-        )
-    log.info("The converted outputs are within %.1e of PyTorch's, of which the largest is %.3g.", difference, largest)
-
-
-def _difference(
-    model: keras.Model, counts: list[int], arrays: Mapping[str, np.ndarray], size: str = ""
-) -> tuple[float, float]:
-    """The largest from PyTorch's outputs over batches of these sizes, and the largest of those outputs.
-
-    None should be 1: with AVX2 only, oneDNN takes some hundred times as long for one image as for two.
-    """
-    pixels, outputs = arrays[f"pixels{size}"].astype(np.float32), arrays[f"outputs{size}"]
-    batches = [np.arange(count) % len(pixels) for count in counts]
-    with tf.device("CPU"):  # A GPU may round its products to 10 bits.
-        found = np.concatenate([model(pixels[rows], training=False) for rows in batches])
-    found = tf.nn.softmax(found).numpy() if "probabilities" in arrays else found
-    expected = outputs[np.concatenate(batches)]
-    return np.abs(found - expected).max(), np.abs(expected).max()

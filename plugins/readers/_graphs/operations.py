@@ -26,15 +26,22 @@ def operation(*names: str) -> Callable[[Any], Any]:
 
 
 @operation("linear")
-def _linear(site: Site, x: Operand, weight: Constant, bias: Constant | None) -> Value:
-    x, arrays = site.value(x).ending_in(1), [weight.array.T, bias and bias.array]
-    return x.like(site.layer(layers.Dense, x.tensor, weight, arrays, units=len(weight.array), use_bias=bool(bias)))
+def _linear(site: Site, x: Operand, weight: Operand, bias: Operand | None) -> Value:
+    """forward() may have computed the weight or the bias, which no layer can then hold."""
+    x = site.value(x).ending_in(1)
+    own_bias = bias if isinstance(weight, Constant) and isinstance(bias, Constant) else None
+    if isinstance(weight, Value):
+        outputs = ops.matmul(x.tensor, weight.arranged((1, 0)))
+    else:
+        weights = [weight.transposed(1, 0), own_bias]
+        outputs = site.layer(layers.Dense, x.tensor, weights, units=weight.shape[0], use_bias=bool(own_bias))
+    return x.like(outputs if bias is own_bias else ops.add(outputs, site.operand(bias, (0,))))
 
 
-def _normalised(site: Site, kind: type, x: Value, affine: list[Any], *statistics: np.ndarray, **options: Any) -> Any:
-    arrays = [*(each and each.array for each in affine), *statistics]
+def _normalised(site: Site, kind: type, x: Value, affine: list[Any], *statistics: Constant, **options: Any) -> Any:
+    scale, centre = affine
     return [
-        x.like(site.layer(kind, x.tensor, affine[0], arrays, scale=bool(affine[0]), center=bool(affine[1]), **options))
+        x.like(site.layer(kind, x.tensor, [*affine, *statistics], scale=bool(scale), center=bool(centre), **options))
     ]
 
 
@@ -46,8 +53,32 @@ def _channels_last(x: Value) -> Value:
 def _batch_norm(
     site: Site, x: Value, weight: Any, bias: Any, running_mean: Any, running_var: Any, momentum: float, eps: float
 ) -> list[Value]:
-    statistics, options = (running_mean.array, running_var.array), {"momentum": 1 - (momentum or 0.1), "epsilon": eps}
+    statistics, options = (running_mean, running_var), {"momentum": 1 - (momentum or 0.1), "epsilon": eps}
     return _normalised(site, layers.BatchNormalization, _channels_last(x), [weight, bias], *statistics, **options)
+
+
+@operation("_native_batch_norm_legit")
+def _standardised(
+    site: Site, x: Value, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> list[Value]:
+    """A batch norm that keeps no statistics, which is how BiT and NFNets standardise their kernels."""
+    axes = tuple(axis for axis, dim in enumerate(x.order) if dim != 1)
+    centred = x.tensor - ops.mean(x.tensor, axes, keepdims=True)
+    outputs = centred * ops.rsqrt(ops.mean(ops.square(centred), axes, keepdims=True) + eps)
+    per_channel = [size if dim == 1 else 1 for dim, size in enumerate(x.shape)]
+    for given, function in ((weight, ops.multiply), (bias, ops.add)):
+        outputs = function(outputs, site.value(given).with_shape(per_channel).arranged(x.order)) if given else outputs
+    return [x.like(outputs)]
+
+
+@operation("dropout")
+def _dropout(site: Site, x: Value, p: float, shared_axes: list[int], **_: Any) -> Value:
+    """Stochastic depth is a dropout in which all of an image's values share a draw."""
+    if not p:
+        return x
+    noise_shape = [1 if dim in shared_axes else None for dim in x.order] if shared_axes else None
+    layer = layers.Dropout(round(p, 9), noise_shape, name=site.name(f"{site.module}_dropout".lstrip("_")))
+    return Value(layer(x.tensor), x.order, x.is_rectified)
 
 
 @operation("native_layer_norm")
@@ -85,8 +116,7 @@ def _relu(site: Site, x: Value, negative_slope: float = 0.0) -> Value:
 def _prelu(site: Site, x: Value, weight: Constant) -> Value:
     x = _channels_last(x)
     shared = list(range(1, len(x.order) - (weight.array.size > 1)))
-    slopes = weight.array.reshape([1] * (len(x.order) - 2) + [-1])
-    return x.like(site.layer(layers.PReLU, x.tensor, weight, [slopes], shared_axes=shared or None))
+    return x.like(site.layer(layers.PReLU, x.tensor, [weight], shared_axes=shared or None))
 
 
 @operation("gelu")
@@ -180,7 +210,7 @@ def _log_softmax(site: Site, x: Value, dim: int, **_: Any) -> Value:
 def _product(site: Site, x: Operand, other: Any = None, mat2: Any = None) -> Value:
     other = other or mat2
     if isinstance(other, Constant) and other.parameter and other.array.ndim == 2:
-        return _linear(site, x, Constant(other.array.T, other.shape[::-1], other.parameter), None)
+        return _linear(site, x, other.transposed(1, 0), None)
     return Value.plain(ops.matmul(site.value(x).arranged(), site.value(other).arranged()))
 
 
@@ -191,7 +221,15 @@ def _product_and_sum(site: Site, x: Any, mat1: Value, mat2: Operand, **_: Any) -
 
 @operation("scaled_dot_product_attention")
 def _attention(
-    site: Site, query: Operand, key: Value, value: Value, attn_mask: Any, is_causal: bool, scale: Any, **_: Any
+    site: Site,
+    query: Operand,
+    key: Value,
+    value: Value,
+    attn_mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    **_: Any,
 ) -> Value:
     query, rank = site.value(query), len(key.order)
     if is_causal:
@@ -202,7 +240,8 @@ def _attention(
     scores = ops.matmul(scaled, key.arranged((*range(rank - 2), rank - 1, rank - 2)))
     if attn_mask and not _is_zero(attn_mask):
         scores = ops.add(scores, site.operand(attn_mask, tuple(range(rank))))
-    return Value.plain(ops.matmul(layers.Softmax()(scores), value.arranged()))
+    shares = _dropout(site, Value.plain(layers.Softmax()(scores)), dropout_p, [])
+    return Value.plain(ops.matmul(shares.tensor, value.arranged()))
 
 
 @operation("view", "_unsafe_view", "squeeze", "unsqueeze")
@@ -245,7 +284,7 @@ def _item(site: Site, x: list[Value], index: int) -> Value:
 
 @operation("cat")
 def _concatenate(site: Site, tensors: list[Operand], dim: int) -> Value:
-    first = next(each for each in tensors if isinstance(each, Value))
+    first = next((each for each in tensors if isinstance(each, Value)), None) or site.value(tensors[0])
     parts = [site.value(each).arranged(first.order) for each in tensors if 0 not in each.shape]
     return first.like(layers.Concatenate(first.axis(dim))(parts) if len(parts) > 1 else parts[0])
 

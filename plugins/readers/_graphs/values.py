@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers, ops
+
+from .._layouts import Place
 
 # A size that grows with the batch is None.
 Shape = Sequence[Any]
@@ -76,8 +79,14 @@ class Constant:
     # As it is for a batch of one image.
     array: np.ndarray
     shape: Shape
-    # The parameter that it is made from, if any.
+    # The key of the trainable parameter that it is a view of, if any.
     parameter: str | None
+    # Where it lies within a parameter or a buffer.
+    place: Place | None = None
+
+    def transposed(self, *axes: int) -> "Constant":
+        place = self.place and self.place.transposed(axes)
+        return Constant(self.array.transpose(axes), [self.shape[axis] for axis in axes], self.parameter, place)
 
 
 def reshaped(tensor: keras.KerasTensor, shape: Shape) -> keras.KerasTensor:
@@ -96,6 +105,8 @@ class Site:
     pixels: keras.KerasTensor
     shape: Any = ()
     module: str = ""
+    # By each variable's path, its place in PyTorch's state dict.
+    places: dict[str, Place] = field(default_factory=dict)
     _names: collections.Counter[str] = field(default_factory=collections.Counter)
     _layers: dict[Any, keras.Layer] = field(default_factory=dict)
 
@@ -104,17 +115,22 @@ class Site:
         return wanted if self._names[wanted] == 1 else self.name(f"{wanted}_{self._names[wanted]}")
 
     def layer(
-        self, kind: type[keras.Layer], x: Any, owner: Constant | None, arrays: Sequence[Any], **options: Any
+        self, kind: type[keras.Layer], x: Any, weights: Sequence[Constant | None], **options: Any
     ) -> keras.KerasTensor:
-        """Calls a layer with these weights, named as the module of their `owner`. A second call shares the first's."""
-        key = (owner or object(), kind, str(options))
+        """Calls a layer with these weights, named as the module of the first. A second call shares the first's."""
+        owner = weights[0]
+        key = ((owner and owner.place) or object(), kind, str(options))
         if key not in self._layers:
             path = owner.parameter.removesuffix(".weight") if owner and owner.parameter else self.module
             # A fixed filter, such as a blur, is a buffer and no parameter.
-            options["trainable"] = not owner or bool(owner.parameter)
-            self._layers[key] = layer = kind(name=self.name(path or kind.__name__.lower()), **options)
+            trainable = not owner or bool(owner.parameter)
+            self._layers[key] = layer = kind(
+                name=self.name(path or kind.__name__.lower()), trainable=trainable, **options
+            )
             layer.build(x.shape)
-            layer.set_weights([np.asarray(each) for each in arrays if each is not None])
+            for variable, given in zip(layer.weights, filter(None, weights), strict=True):
+                variable.assign(given.array.reshape(variable.shape))
+                self.places |= {f"{layer.name}/{variable.name}": given.place} if given.place else {}
         return self._layers[key](x)
 
     def operand(self, given: Any, order: Order) -> Any:
@@ -132,17 +148,25 @@ class Site:
     def value(self, given: Value | Constant) -> Value:
         """No stock layer holds a free weight, so a parameter becomes the bias of a layer norm that is given zeros.
 
-        As a bias, a class token or a layer scale is also spared the weight decay, as it is by timm.
+        As a bias, a class token or a layer scale is also spared the weight decay, as it is by timm. A kernel that
+        forward() computes with is not spared: it becomes that of a dense layer that is given a one.
         """
         if isinstance(given, Value):
             return given
         array = np.maximum(given.array, LOWEST, dtype=np.float32)
         # Keras wants a way from the input to every layer. Of this one, only a constant is left in a traced graph.
         zero = ops.zeros_like(ops.min(self._zeros), "float32")
-        if given.parameter:
+        if (
+            given.parameter
+            and given.place
+            and re.search(r"weight(_v|\.original1)?$", given.parameter)
+            and len(given.place.whole) > 1
+        ):
+            one = ops.reshape(zero, (1, 1)) + 1
+            tensor = ops.reshape(self.layer(layers.Dense, one, [given], units=array.size, use_bias=False), array.shape)
+        elif given.parameter:
             zeros = ops.tile(ops.reshape(zero, (1, 1)), (1, array.size))
-            bias = self.layer(layers.LayerNormalization, zeros, given, [array.ravel()], scale=False)
-            tensor = ops.reshape(bias, array.shape)
+            tensor = ops.reshape(self.layer(layers.LayerNormalization, zeros, [given], scale=False), array.shape)
         else:
             tensor = ops.add(zero, array)
         return self.expanded(Value.plain(tensor), given.shape)

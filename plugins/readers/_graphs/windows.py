@@ -15,8 +15,8 @@ IMAGES = channels_last(4)
 def convolution(
     site: Site,
     x: Value,
-    weight: Constant,
-    bias: Constant | None,
+    weight: Constant | Value,
+    bias: Constant | Value | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
@@ -24,22 +24,27 @@ def convolution(
     groups: int,
     **_: Any,
 ) -> Value:
-    filters, channels, *window = weight.array.shape
+    filters, channels, *window = weight.shape
     if transposed or len(window) > 2:
         raise NotImplementedError("it is transposed or has three axes")
     order, strides, rates = channels_last(len(x.order)), _each(stride, len(window)), _each(dilation, len(window))
     spans = [(size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True)]
     inputs, mode = _padded(x.arranged(order), [(each, each) for each in _each(padding, len(window))], spans, strides)
-    kernel = np.moveaxis(weight.array, (0, 1), (-1, -2))
+    axes, is_depthwise = (*range(2, len(order)), 1, 0), channels == 1 < groups and len(set(strides)) == 1
+    if isinstance(weight, Value) or isinstance(bias, Value):  # Such as a kernel that forward() standardises.
+        kernel = site.value(weight).arranged(axes)
+        kernel = ops.reshape(kernel, (*window, groups, filters // groups)) if is_depthwise else kernel
+        outputs = (ops.depthwise_conv if is_depthwise else ops.conv)(inputs, kernel, strides, mode, dilation_rate=rates)
+        return Value(ops.add(outputs, site.operand(bias, (0,))) if bias else outputs, order)
     options: dict[str, Any] = {"kernel_size": window, "strides": strides, "padding": mode, "dilation_rate": rates}
-    if channels == 1 < groups and len(set(strides)) == 1:
-        kind, kernel = f"DepthwiseConv{len(window)}D", kernel.reshape(*window, groups, -1)
+    if is_depthwise:
+        kind = f"DepthwiseConv{len(window)}D"
         options["depth_multiplier"] = filters // groups
     else:
         kind = f"Conv{len(window)}D"
         options |= {"filters": filters, "groups": groups}
-    arrays = [kernel, bias and bias.array]
-    return Value(site.layer(getattr(layers, kind), inputs, weight, arrays, use_bias=bool(bias), **options), order)
+    weights = [weight.transposed(*axes), bias]
+    return Value(site.layer(getattr(layers, kind), inputs, weights, use_bias=bool(bias), **options), order)
 
 
 def max_pool2d_with_indices(
@@ -107,6 +112,12 @@ def upsample_bilinear2d(site: Site, x: Value, align_corners: bool = False, **_: 
     return Value(layers.Resizing(*site.shape[2:])(x.arranged(IMAGES)), IMAGES)
 
 
+def resample(site: Site, x: Value, rows: list[list[float]], columns: list[list[float]]) -> Value:
+    """Any of PyTorch's resizings of a table of positions, by its matrices from the old places to the new."""
+    across = ops.matmul(x.arranged(), np.array(columns, np.float32))
+    return Value(ops.matmul(ops.swapaxes(across, 2, 3), np.array(rows, np.float32)), (0, 1, 3, 2))
+
+
 def _each(values: Any, count: int = 2) -> tuple[int, ...]:
     return tuple(np.resize(values, count).tolist())
 
@@ -140,5 +151,6 @@ OPERATIONS = {
         adaptive_max_pool2d,
         constant_pad_nd,
         upsample_bilinear2d,
+        resample,
     )
 }

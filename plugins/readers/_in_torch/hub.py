@@ -4,41 +4,59 @@ import inspect
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from .errors import RefusalError
-from .tracing import Network, refusing
+from .networks import Network, refusing
+from .originals import NOT_OF_THE_ARCHITECTURE, VECTORS
+
+LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
 def from_folder(folder: str, mean: list[float], deviation: list[float], size: list[int]) -> Network:
     """What is given overrules what the files say."""
     config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
-    if torch.__version__ < "2.6":
-        raise RefusalError(f"is not read with PyTorch {torch.__version__}, where a pickle can run code. Install 2.6.")
     with refusing("cannot be loaded"):
         network = _of_timm(folder, config, size) if "architecture" in config else _of_transformers(folder, size)
     return network._replace(mean=mean or network.mean, deviation=deviation or network.deviation)
 
 
+def is_clip_tower(name: str, model: nn.Module) -> bool:
+    """timm keeps the projection of an image tower as its head. A model that was fine-tuned has other outputs."""
+    import timm
+
+    published = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    count = published.num_classes if published else None
+    is_projection = "clip" in name and count and not timm.data.infer_imagenet_subset({"num_classes": count})
+    return bool(is_projection) and getattr(model.get_classifier(), "weight", torch.empty(0)).shape[0] == count
+
+
 def _of_timm(folder: str, config: dict[str, Any], size: list[int]) -> Network:
     import timm
 
-    own = config.get("pretrained_cfg", config)
-    is_resized = own.get("fixed_input_size") and size != own["input_size"][1:]
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True, **({"img_size": size} if is_resized else {}))
-    names = _imagenet_names() if model.num_classes == 1000 and "in1k" in str(own.get("tag")) else []
+    _refuse_unsafe_pickles()
+    own, name = config.get("pretrained_cfg", config), config["architecture"]
+    resizing = {"img_size": size} if own.get("fixed_input_size") and size != own["input_size"][1:] else {}
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True, **resizing)
+    tagged = f"{name}.{own['tag']}" if own.get("tag") and timm.is_model(f"{name}.{own['tag']}") else name
+    subset = timm.data.infer_imagenet_subset(model) if re.search(r"in\d+k", str(own.get("tag"))) else None
+    is_headless = not model.num_classes or (not config.get("label_names") and is_clip_tower(tagged, model))
     mean, deviation = (np.resize(own[key], own["input_size"][0]).tolist() for key in ("mean", "std"))
-    return Network(model, config["architecture"], tuple(size), mean, deviation, names, not model.num_classes)
+    arguments = (config.get("model_args") or {}) | resizing | ({} if len(mean) == 3 else {"in_chans": len(mean)})
+    original = {"library": "timm", "name": tagged, "arguments": arguments}
+    names = _imagenet_names(subset) if subset else []
+    return Network(model, name, tuple(size), mean, deviation, names, is_headless, original=original)
 
 
-def _of_transformers(folder: str, size: list[int]) -> Network:
+def load_transformers(folder: str) -> tuple[Any, bool, bool]:
+    """The model, whether it has a head, and whether its pooler is untrained."""
     import transformers
 
-    local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    _refuse_unsafe_pickles()
     stated = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
     kind = next(iter(stated.get("architectures") or ()), "")
     if stated.get("model_type") not in transformers.CONFIG_MAPPING or (kind and not hasattr(transformers, kind)):
@@ -50,21 +68,37 @@ def _of_transformers(folder: str, size: list[int]) -> Network:
     loader = getattr(transformers, kind) if has_head else transformers.AutoModel
     # A config may name attention kernels on the Hub, which would be code.
     model, report = loader.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager", dtype=torch.float32, **local
+        folder, output_loading_info=True, attn_implementation="eager", dtype=torch.float32, **LOCAL
     )
     untrained = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
     if lacking := [key for key in untrained if has_head or not key.startswith("pooler.")]:
         raise RefusalError(f"has no weights for {lacking[0]}, which would be random. Give a whole model.")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, **local)
-    own_size, crop, mean, deviation, order = _measured(processor)
-    wrapped = _OneOutput(model, has_head, bool(untrained), order, is_resized=bool(size) and tuple(size) != own_size)
+    return model, has_head, bool(untrained)
+
+
+def _of_transformers(folder: str, size: list[int]) -> Network:
+    import transformers
+
+    model, has_head, skips_pooler = load_transformers(folder)
+    if any(Path(folder).glob("*processor_config.json")):
+        seen = _measured(transformers.AutoImageProcessor.from_pretrained(folder, **LOCAL))
+    else:  # Its size and its normalisation are given.
+        side = getattr(getattr(model.config, "vision_config", model.config), "image_size", size)
+        seen = Processing(tuple(np.resize(side, 2).tolist()), {}, [], [], [0, 1, 2])
+    wrapped = _OneOutput(model, has_head, skips_pooler, seen.order, is_resized=bool(size) and tuple(size) != seen.size)
     names = [model.config.id2label[number] for number in range(model.config.num_labels)] if has_head else []
     if len(names) == 1000:  # With WordNet's ids, they also match ImageNet's folders.
-        known = _imagenet_names()
+        known = _imagenet_names("imagenet-1k")
         is_imagenet = np.mean([a.split(",")[0] in b for a, b in zip(names, known, strict=True)]) > 0.98
         names = known if is_imagenet else names
-    names = [] if names[:1] == ["LABEL_0"] else names
-    return Network(wrapped, stated["model_type"], tuple(size) or own_size, mean, deviation, names, not has_head, crop)
+    names, size = [] if names[:1] == ["LABEL_0"] else names, size or list(seen.size)
+    facts = names, not has_head, seen.reading, wrapped.original(size)
+    return Network(wrapped, model.config.model_type, tuple(size), seen.mean, seen.deviation, *facts)
+
+
+def _refuse_unsafe_pickles() -> None:
+    if torch.__version__ < "2.6":
+        raise RefusalError(f"is not read with PyTorch {torch.__version__}, where a pickle can run code. Install 2.6.")
 
 
 class _OneOutput(nn.Module):
@@ -84,16 +118,38 @@ class _OneOutput(nn.Module):
         outputs = getattr(self.wrapped, self._method)(pixel_values=images, **self._options)
         if self._has_head or torch.is_tensor(outputs):
             return getattr(outputs, "logits", outputs)
+        return eval(f"outputs.{VECTORS[self._vector_in(outputs)]}", {"outputs": outputs})
+
+    def _vector_in(self, outputs: Any) -> str:
         if getattr(outputs, "pooler_output", None) is not None and not self._skips_pooler:
-            return outputs.pooler_output.flatten(1)
-        last = outputs.last_hidden_state
-        if last.ndim == 4:
-            return last.mean((2, 3))
-        return last[:, 0] if self._has_class_token else last.mean(1)
+            return "pooler"
+        return "map" if outputs.last_hidden_state.ndim == 4 else "token" if self._has_class_token else "mean"
+
+    def original(self, size: list[int]) -> dict[str, Any] | None:
+        """The recipe that builds it again. A tower for images is only a part of its model, and has none."""
+        if self._method != "forward" or self._order != sorted(self._order):
+            return None
+        config = json.loads(self.wrapped.config.to_json_string(use_diff=False))
+        arguments = {key: value for key, value in config.items() if not NOT_OF_THE_ARCHITECTURE.fullmatch(key)}
+        recipe = {"library": "transformers", "name": config["model_type"], "arguments": arguments}
+        if not self._has_head:
+            with torch.no_grad():
+                outputs = self.wrapped(pixel_values=torch.zeros(1, 3, *size), **self._options)
+            recipe["vector"] = self._vector_in(outputs)
+        return recipe | {"is_resized": bool(self._options)}
 
 
-def _measured(processor: Any) -> tuple[tuple[int, int], float | str, list[float], list[float], list[int]]:
-    """Its size, crop, mean, deviation and order of channels. Each family has other options, so it is shown images."""
+class Processing(NamedTuple):
+    size: tuple[int, ...]
+    reading: dict[str, Any]
+    mean: list[float]
+    deviation: list[float]
+    # Of the channels.
+    order: list[int]
+
+
+def _measured(processor: Any) -> Processing:
+    """Each family of processors has other options, so it is shown images."""
     from PIL import Image
 
     height, width = 960, 1280
@@ -110,18 +166,27 @@ def _measured(processor: Any) -> tuple[tuple[int, int], float | str, list[float]
     ramps = (processed(np.round(255 * np.stack([rows, columns, 0 * rows], -1))) - black[:, None, None])[places]
     lines = ramps[0].mean(1) / gain[0], ramps[1].mean(0) / gain[1]
     shares = [round(np.polyfit(np.arange(len(line)) / len(line), line, 1)[0], 3) for line in lines]
-    crop = "whole" if min(shares) > 0.99 else min(shares[0], 1.0)
-    return (
-        ramps.shape[1:],
-        crop,
-        (-black[places] / gain).round(6).tolist(),
-        (1 / gain).round(6).tolist(),
-        order.tolist(),
+    mean, deviation = (-black[places] / gain).round(6).tolist(), (1 / gain).round(6).tolist()
+    reading = _crop_of(processor, ramps.shape[1], shares)
+    reading["interpolation"] = "bicubic" if getattr(processor, "resample", None) in (3, "bicubic") else "bilinear"
+    return Processing(ramps.shape[1:], reading, mean, deviation, order.tolist())
+
+
+def _crop_of(processor: Any, height: int, shares: list[float]) -> dict[str, Any]:
+    """`shares` are of the height and the width that it shows. The exact size before the crop is among its options."""
+    if min(shares) > 0.99:
+        return {"crop": "whole"}
+    sides = [side for side in dict(processor.size).values() if side]
+    factors = (1, 1 / (getattr(processor, "crop_pct", None) or 1), 256 / 224)
+    resized = min(
+        (int(side * each) for side in sides for each in factors), key=lambda side: abs(height / side - shares[0])
     )
+    crop = height / resized if abs(height / resized - shares[0]) < 0.01 else shares[0]
+    return {"crop": min(crop, 1.0), "crop_mode": "squash" if abs(shares[0] - shares[1]) < 0.02 else "transformers"}
 
 
-def _imagenet_names() -> list[str]:
+def _imagenet_names(subset: str) -> list[str]:
     from timm.data import ImageNetInfo
 
-    info = ImageNetInfo()
+    info = ImageNetInfo(subset)
     return [f"{each} {info.label_name_to_description(each).split(',')[0]}" for each in info.label_names()]

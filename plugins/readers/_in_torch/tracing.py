@@ -1,75 +1,85 @@
-"""A PyTorch module as plain data: the operations that depend on the pixels, with all else folded into arrays."""
+"""A PyTorch module as a graph of plain data, with what the module itself computes to hold a conversion against."""
 
 import contextlib
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.fx import Node
 
 from .errors import RefusalError
+from .flattening import Flat, flattened, name_of
+from .networks import Network, refusing, with_one_output
+from .randomness import is_random, without_noise
 
+RESIZINGS = ("upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
 # PyTorch breaks every other operation down into its core set. These are whole layers or functions in Keras too.
 WHOLE = (
     *("linear", "matmul", "scaled_dot_product_attention", "roll", "silu", "hardswish", "hardsigmoid", "mish"),
     *("softplus", "elu", "gelu", "leaky_relu", "hardtanh", "squeeze", "stack", "adaptive_avg_pool2d"),
-    *("prelu", "detach"),
-    *("upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    *("prelu", "detach", "dropout", "feature_dropout", "bernoulli", *RESIZINGS),
 )
 REFERENCE_IMAGES = 3
 
 
-class Network(NamedTuple):
-    # From normalised images [n, channels, height, width] to one tensor.
-    module: nn.Module
-    name: str
-    size: tuple[int, ...]
-    mean: Sequence[float]
-    deviation: Sequence[float]
-    class_names: Sequence[str] = ()
-    # None leaves it to the graph.
-    is_headless: bool | None = None
-    crop: float | str | None = None
-    note: str = ""
-
-
-@contextlib.contextmanager
-def refusing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RefusalError:
-        raise
-    except Exception as error:  # Any model's code may object, in its own way.
-        if isinstance(error, ImportError) and error.name in ("timm", "torchvision", "transformers"):
-            raise
-        cause = " ".join(str(error).strip().partition("\n")[0].split())[:400].rstrip(".")
-        raise RefusalError(f"{what} ({type(error).__name__}: {cause}).") from None
-
-
-def trace(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
+def trace(network: Network, operations: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The graph and its arrays. Among those are some `pixels`, and the `outputs` of the module itself for them."""
-    module, pixels = network.module.float().eval(), _pictures(network.size, len(network.mean))
-    images = _normalised(pixels, network)
-    with refusing(f"cannot take images of shape {pixels.shape[1:]}"), torch.no_grad():
-        outputs = module(images)
-    if not torch.is_tensor(outputs) or outputs.ndim != 2:
-        found = f"a tensor of shape {tuple(outputs.shape)}" if torch.is_tensor(outputs) else type(outputs).__name__
-        raise RefusalError(f"gives {found}, where one vector an image is needed. Wrap it to return the logits alone.")
-    with refusing("cannot be traced by torch.export"):
-        program = torch.export.export(module, (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
-        table = torch.export.default_decompositions()
-        program = program.run_decompositions({op: table[op] for op in table if _name(op) not in WHOLE})
-    nodes, arrays = _flattened(program, images[:1])
-    arrays |= _at_other_sizes(network)
-    facts = {key: value for key, value in network._asdict().items() if key != "module"}
-    return facts | {"nodes": nodes}, arrays | {"pixels": pixels, "outputs": outputs.numpy()}
+    pixels, operations = _pictures(network.size, len(network.mean)), {*operations, *RESIZINGS}
+    images = network.normalised(pixels)
+    network = with_one_output(network, images)
+    with torch.no_grad():
+        outputs = network.module.eval()(images)
+    flat, fault = _as_in_training(network.module, images, outputs, operations), ""
+    if flat is None:
+        with refusing("cannot be traced by torch.export"):
+            flat = flattened(_exported(network.module.eval(), images), images[:1], operations)
+        fault = "its forward() does something else in training than dropout, stochastic depth and batch norm"
+    graph = {key: value for key, value in network._asdict().items() if key != "module"}
+    graph |= {"nodes": flat.nodes, "fault": fault, "gradient_norms": _gradient_norms(network.module, images)}
+    return graph, flat.arrays | _at_other_sizes(network) | {"pixels": pixels, "outputs": outputs.numpy()}
 
 
-def _normalised(pixels: np.ndarray, network: Network) -> torch.Tensor:
-    return torch.tensor((pixels / 255 - network.mean) / network.deviation).float().permute(0, 3, 1, 2).contiguous()
+def _exported(module: nn.Module, images: torch.Tensor) -> Any:
+    program = torch.export.export(module, (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
+    table = torch.export.default_decompositions()
+    program = program.run_decompositions({op: table[op] for op in table if name_of(op) not in WHOLE})
+    without_noise(program.graph)
+    return program
+
+
+def _as_in_training(
+    module: nn.Module, images: torch.Tensor, outputs: torch.Tensor, operations: Collection[str]
+) -> Flat | None:
+    """The graph with its dropout, if that is all in which it differs from evaluation's. Keras' batch norm has both."""
+    _set_modes(module, batch_norm=False, others=True)
+    try:
+        with contextlib.suppress(RefusalError), refusing(""):
+            flat = flattened(_exported(module, images), images[:1], operations)
+            is_same = (flat.output - outputs[:1]).abs().max() <= 1e-4 * outputs.abs().max()
+            return flat if is_same and not any(map(is_random, flat.used)) else None
+        return None
+    finally:
+        module.eval()
+
+
+def _set_modes(module: nn.Module, batch_norm: bool, others: bool) -> None:
+    for layer in module.modules():
+        layer.training = batch_norm if isinstance(layer, nn.modules.batchnorm._BatchNorm) else others
+
+
+def _gradient_norms(module: nn.Module, images: torch.Tensor) -> dict[str, float]:
+    """For each weight, with batch statistics and without dropout. The function is the sum of cos(i) * output i."""
+    buffers = copy.deepcopy(dict(module.named_buffers()))
+    weights = {key: each.detach().requires_grad_() for key, each in module.named_parameters()}
+    _set_modes(module, batch_norm=True, others=False)
+    with refusing("has no gradient"):
+        outputs = torch.func.functional_call(module, (weights, buffers), images)
+        total = (outputs * torch.arange(outputs.numel()).reshape(outputs.shape).cos()).sum()
+        gradients = torch.autograd.grad(total, list(weights.values()), allow_unused=True) if weights else ()
+    module.eval()
+    return {key: each.norm().item() for key, each in zip(weights, gradients, strict=True) if each is not None}
 
 
 def _at_other_sizes(network: Network) -> dict[str, np.ndarray]:
@@ -79,77 +89,11 @@ def _at_other_sizes(network: Network) -> dict[str, np.ndarray]:
         pixels = _pictures((side, side), len(network.mean))[:1]
         try:
             with torch.no_grad():
-                outputs = network.module(_normalised(pixels, network)).numpy()
+                outputs = network.module(network.normalised(pixels)).numpy()
         except Exception:  # Any model's code may object, in its own way.
             return {}
         arrays |= {f"pixels/{number}": pixels, f"outputs/{number}": outputs}
     return arrays
-
-
-def _flattened(program: Any, image: torch.Tensor) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    """The first node is the input, and the last the output. A size that grows with the batch is None."""
-    signature, stored = program.graph_signature, program.state_dict | program.constants
-    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    with torch.no_grad():
-        interpreter.run(*(stored[spec.target] if spec.target else image for spec in signature.input_specs))
-    values = interpreter.env
-    live: set[Node] = set()
-    # Of a folded tensor, the name of the first parameter that it is made from.
-    origins: dict[Node, str | None] = {}
-    for node in (node for node in program.graph.nodes if _shape(values[node]) is not None):
-        read = (
-            [] if _name(node.target).endswith("_like") else [each for each in node.all_input_nodes if each in origins]
-        )
-        made_from = [origins[each] for each in read]
-        # A table that is looked up, or added to a mask, stays a table: folded, the mask would be trained too.
-        meets_constant = _name(node.target) in ("index", "add") and any(made_from) and not all(made_from)
-        if node.name in signature.user_inputs or live.intersection(read) or meets_constant:
-            live.add(node)
-        origins[node] = signature.inputs_to_parameters.get(node.name) or next(filter(None, made_from), None)
-
-    needed = {next(node for node in program.graph.nodes if node.name == signature.user_outputs[0])}
-    for node in reversed(program.graph.nodes):
-        needed |= set(node.all_input_nodes) if node in needed and node in live else set()
-    nodes, arrays = list[dict[str, Any]](), {}
-    for node in (node for node in program.graph.nodes if node in needed and node in origins):
-        entry = {"name": node.name, "shape": _shape(node.meta["val"])}
-        if node.name in signature.user_inputs:
-            nodes.insert(0, entry | {"op": "input", "arguments": {}})
-        elif node in live:
-            modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-            nodes.append(entry | {"op": _name(node.target), "arguments": _arguments(node), "modules": modules})
-        else:
-            value = values[node].detach().contiguous()
-            arrays[node.name] = (value.float() if value.is_floating_point() else value).numpy()
-            nodes.append(entry | {"op": "constant", "parameter": origins[node]})
-    return nodes, arrays
-
-
-def _name(operation: Any) -> str:
-    return "getitem" if operation is operator.getitem else getattr(operation, "__name__", str(operation)).split(".")[0]
-
-
-def _shape(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_shape(each) for each in value]
-    return [size if isinstance(size, int) else None for size in value.shape] if torch.is_tensor(value) else None
-
-
-def _arguments(node: Node) -> dict[str, Any]:
-    """By the names of the operation's schema, with its defaults."""
-    if not hasattr(node.target, "_schema"):
-        return dict(zip(("self", "index"), map(_as_json, node.args), strict=False))
-    schema = node.target._schema.arguments
-    given = dict(zip((each.name for each in schema), node.args, strict=False)) | node.kwargs
-    return {each.name: _as_json(given.get(each.name, each.default_value)) for each in schema}
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Node):
-        return None if isinstance(value.meta.get("val"), torch.SymInt) else {"node": value.name}
-    if isinstance(value, list | tuple):
-        return [_as_json(each) for each in value]
-    return value if isinstance(value, bool | int | float | str | None) else str(value)
 
 
 def _pictures(size: Sequence[int], channels: int) -> np.ndarray:

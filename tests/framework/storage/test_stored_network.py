@@ -276,6 +276,17 @@ def test_the_manuals_lines_see_a_photo_as_the_run_does(kind):
     assert name == "ab"[np.argmax(experiment.student.model(expected))]
 
 
+@pytest.mark.parametrize("mode", ["torchvision", "transformers", "squash"])
+@pytest.mark.parametrize("shape", [(37, 50), (61, 30)])
+def test_the_manuals_lines_crop_as_a_hub_models_library_does(mode, shape):
+    for number in range(4):
+        put_file(f"data/{'ab'[number // 2]}/{number}.png", encoded(picture(number, *shape)))
+    shutil.copy("data/a/0.png", "photo.jpg")
+    options = {"image_size": 16, "crop": 0.875, "crop_mode": mode, "interpolation": "bicubic"}
+    _, expected = export_untrained({"name": "image_folder", "data_dir": "data"} | options)
+    np.testing.assert_allclose(manuals_lines(0)[1], expected[0], atol=1.51)
+
+
 @pytest.mark.parametrize(
     ("stored_as", "options"),
     [
