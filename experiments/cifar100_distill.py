@@ -20,7 +20,7 @@ STUDENT = {
 VARIANTS: dict[str, dict] = {
     "teacher": {"model": {"name": "resnet", "depth": 56}},
     "kd": STUDENT | {"loss": {"name": "kd", "temperature": 4.0, "ce_weight": 0.1, "kd_weight": 0.9}},
-    "dkd": STUDENT | {"loss": {"name": "dkd", "temperature": 4.0, "alpha": 1.0, "beta": 2.0, "warmup_epochs": 20}},
+    "dkd": STUDENT | {"loss": {"name": "dkd", "temperature": 4.0, "alpha": 1.0, "beta": 2.0}},
 }
 
 

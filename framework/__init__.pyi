@@ -57,6 +57,7 @@ from .contracts import Evaluator as Evaluator
 from .contracts import Given as Given
 from .contracts import GradientAt as GradientAt
 from .contracts import Group as Group
+from .contracts import HookDraws as HookDraws
 from .contracts import Loss as Loss
 from .contracts import LossInputs as LossInputs
 from .contracts import Mix as Mix
@@ -68,6 +69,7 @@ from .contracts import Replaying as Replaying
 from .contracts import Sampler as Sampler
 from .contracts import Schedule as Schedule
 from .contracts import Search as Search
+from .contracts import StudentOutputs as StudentOutputs
 from .contracts import Teacher as Teacher
 from .contracts import TeacherOutputs as TeacherOutputs
 from .contracts import Tensors as Tensors
@@ -128,6 +130,7 @@ from .modes.teaching import make_bank as make_bank
 from .modes.teaching import pick_teachers as pick_teachers
 from .modes.training import check as check
 from .modes.training import train as train
+from .modes.training import train_together as train_together
 from .nets.class_names import imagenet_names as imagenet_names
 from .nets.features import layers_by_path as layers_by_path
 from .nets.network import Forward as Forward

@@ -18,7 +18,6 @@ flags.DEFINE_enum("mode", "train", ["train", "eval", "prune", "check", "list"], 
 flags.DEFINE_integer("stop_at_step", None, "Save and exit after this step or round.", lower_bound=0, flag_values=FLAGS)
 flags.DEFINE_bool("accept_code_change", False, "Resume a run whose code has changed.", flag_values=FLAGS)
 flags.DEFINE_string("profile_steps", None, "FIRST,LAST: trace these steps for TensorBoard.", flag_values=FLAGS)
-flags.DEFINE_string("planned", None, "From a sweep: the digest of the settings that it validated.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -40,13 +39,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
 
     from .hardware.cluster import current_cluster
     from .modes import pruning, scoring, training
-    from .storage.identity.record import settings_digest
 
-    if FLAGS.planned and FLAGS.planned != settings_digest(config):
-        raise InputError(
-            f"{spec} gives other settings than when its sweep began. Undo the edit and run the sweep's command again, "
-            "or give the new settings another workdir."
-        )
     accept = FLAGS.accept_code_change
     if FLAGS.mode == "check":
         result = json.dumps(

@@ -10,6 +10,7 @@ python -m tools.benchmark [SUITE ...]
   overheads     ResNet-20 against each way to run Keras, and the cost of accumulation, KD and SAM
   methods       the cost of LookSAM, of DOT, and of CRD with a short and a long memory
   search        a round of EKG's search on ResNet-56, against its bare passes
+  together      four ResNet-8x4 students of an online ResNet-32x4, in one step and one after another
   replay        the cost of a step with a replayed teacher and with an online one
   resnet18      ResNet-18 at 224 pixels against Keras and PyTorch
   host          what a step and its batch cost Python, which limits a small network on a GPU
@@ -32,7 +33,7 @@ from absl import flags
 import framework
 from framework import InputError, run_command, suggest
 
-from .benchmarks import gpu, host, resources, scale, search, speed
+from .benchmarks import gpu, host, resources, scale, search, speed, tables
 from .benchmarks.options import Options
 from .benchmarks.turns import in_own_process
 
@@ -46,6 +47,7 @@ SUITES = {
     "fast_recipe": speed.fast_recipe,
     "bank": speed.bank,
     "replay": speed.replay,
+    "together": tables.four_students,
     "resnet18": speed.resnet18,
     "host": host.host_cost,
     "resources": resources.start_and_memory,

@@ -1,6 +1,7 @@
 """A run's code: what its traced step and batch compute, from which state, in which order and at which rates."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,10 +23,24 @@ from .data import Data
 from .method import Method
 
 MAX_LEARNING_RATES, MAX_EPOCHS = 100_000, 8
+IN_PLACE_OF_STATEFUL_DRAWS = {
+    "loss": "batch.draws",
+    "optimizer": "gradient_at.draws in a gradient hook, and in `update` a tf.random.stateless_* seeded by the step",
+    "model": "keras.random with a keras.random.SeedGenerator that the layer owns",
+    "augmentation": "its argument `draws`",
+    "mix": "its argument `draws`",
+}
 
 
-def code_of(method: Method, data: Data, settings: Settings, config: Config) -> dict[str, Code]:
-    """By the names of the parts. `config` has only what plays a part in training."""
+class Computation(NamedTuple):
+    # By the names of the parts.
+    code: dict[str, Code]
+    # Reasons not to start a run with it.
+    objections: list[str]
+
+
+def computation_of(method: Method, data: Data, settings: Settings, config: Config) -> Computation:
+    """`config` has only what plays a part in training."""
     objective, teacher = method.objective, method.objective.teacher
     with within(f"the sampler {settings.sampler and settings.sampler['name']}"):
         order = np.concatenate([method.order(epoch) for epoch in _sampled_epochs(method)])
@@ -36,19 +51,30 @@ def code_of(method: Method, data: Data, settings: Settings, config: Config) -> d
     step = canonical_step(objective, method.optimizer, settings, MicroBatch(*fields))
 
     code: dict[str, Code] = {}
-    on_host = {"sampler"}
+    on_host, objections = {"sampler"}, list(method.loss.objections)
     for graph, whole in ((GraphCode(step.graph), WHOLE_STEP), (GraphCode(batch.graph), WHOLE_BATCH)):
         parts = graph.by_part()
         code |= {f"the {kind}": parts[kind] for kind in parts if kind not in ("", "engine")}
         code[whole] = parts[""].joined_with(parts.get("engine", Code("")))
         on_host |= graph.opaque_parts
+        objections += [_against_draw(part, name) for part, name in graph.stateful_draws.items()]
     if teacher and _works_on_host(teacher):
         on_host.add("teacher")
     shapes = [each.shape for each in step.initial_state]
     code["the initial state"] = Code.of((initializers_digest(objective.network.model), shapes), step.initial_state)
     code["the schedule"] = Code.of(digest(_learning_rates(method.schedule, objective.plan)))
     code["the order of the examples"] = Code.of("", [order, data.dataset.train.labels[order]])
-    return code | source_code(each for each in plugins_in(config) if each.kind in on_host)
+    return Computation(code | source_code(each for each in plugins_in(config) if each.kind in on_host), objections)
+
+
+def _against_draw(part: str, operation: str) -> str:
+    remedy = IN_PLACE_OF_STATEFUL_DRAWS.get(
+        part, "batch.draws in a loss, gradient_at.draws in a gradient hook, or `draws`"
+    )
+    return (
+        f"the {part or 'step'} draws random numbers with {operation}, whose state no checkpoint holds, so a resumed "
+        f"run or another hardware split would give another result. Use {remedy}."
+    )
 
 
 def source_code(plugins: Iterable[Plugin]) -> dict[str, Code]:
@@ -76,8 +102,8 @@ def _works_on_host(teacher: Teacher) -> bool:
 
 
 def _sampled_epochs(method: Method) -> list[int]:
-    """A sampler may change its rule late in the run."""
-    last = method.objective.plan.epochs - 1 if method.order.sampler else 0
+    """A sampler may change its rule late in the run. One that reads the memory cannot be asked before then."""
+    last = method.objective.plan.epochs - 1 if method.order.sampler and not method.order.reads_memory else 0
     return sorted({round(each) for each in np.linspace(0, last, MAX_EPOCHS)})
 
 

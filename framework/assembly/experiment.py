@@ -20,6 +20,7 @@ from ..data.order import Order
 from ..data.subsets import HeldOut, Rows
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference
+from ..engine.learner import Learner
 from ..engine.probe import HessianProbe
 from ..engine.step import Step
 from ..hardware.cluster import join_cluster, on_chief
@@ -37,7 +38,7 @@ from ..storage.identity.networks import initializers_digest
 from ..storage.identity.record import Identity, automatic_keys, contents_of_paths, settings_of
 from ..storage.stored_network import StoredNetwork
 from .checks import check_can_be_loaded, check_inputs, check_what_is_learned_from
-from .computation import code_of, evaluator_digests, file_digests, title_of_views
+from .computation import Computation, computation_of, evaluator_digests, file_digests, title_of_views
 from .data import Data, build_data, build_plan, choose_micro_batch_size
 from .evaluation import Evaluation
 from .given import note_loaded, resolve_with
@@ -236,12 +237,17 @@ class Experiment:
             views = self.batches.traced_teachers_views()
             teacher.preview(self.batches.teachers_views, graph_digest(views), self.method.loss.teacher_features)
 
-    def make_step(self) -> Step:
-        """A training step, with its state at the start of the run."""
+    def make_learner(self, taught_like: Learner | None = None) -> Learner:
+        """With the state of the run's start."""
         method = self.method
         configure_kernels(self.settings.deterministic)  # A nested experiment may have set its own since.
         with self.cluster.watching_peers():
-            return Step(method.objective, method.optimizer, method.schedule, self.settings, self.cluster, self.xla)
+            parts = method.objective, method.optimizer, method.schedule
+            return Learner(*parts, self.settings, self.cluster, self.xla, taught_like)
+
+    def make_step(self) -> Step:
+        """The training step of this run alone."""
+        return Step([self.make_learner()])
 
     # Evaluation
 
@@ -307,6 +313,16 @@ class Experiment:
         `teacher` has the weights of a teacher that follows the student, and `others` the loss's classifiers.
         """
         return self.evaluation.score(arrays, ema, teacher, others or {}, is_interim)
+
+    def teacher_test_accuracy(self) -> float | None:
+        """None unless the teacher is fixed, and either knows it or can be run on the test split."""
+        teacher = self.training_teacher
+        if not teacher or teacher.follows or not teacher.has_logits or not self.dataset.test.has_labels:
+            return None
+        if not teacher.sees_images:
+            return on_chief(teacher.test_accuracy)
+        inference = self.teacher_inference
+        return inference.evaluate(inference.teacher_classifier(teacher), self.dataset.test)["accuracy"]
 
     # Checks
 
@@ -410,9 +426,12 @@ class Experiment:
         return prints
 
     @cached_property
+    def computation(self) -> Computation:
+        return computation_of(self.method, self.data, self.settings, self.counted_config)
+
+    @cached_property
     def identity(self) -> Identity:
-        config = self.counted_config
-        code = code_of(self.method, self.data, self.settings, config)
+        config, code = self.counted_config, dict(self.computation.code)
         nested = [run.code for run in self.cached_runs.values()] if self.plugins.nested else []
         for own in (nested or [each.identity.code for each in self.plugins.nested]) if config["teacher"] else ():
             code |= {f"in the nested experiment, {name}": part for name, part in own.items()}

@@ -78,8 +78,8 @@ def _build_order(plugins: Plugins, settings: Settings, data: Data, objective: Ob
     sampler = plugins.build("sampler", loss=objective.loss)
     if settings.sampler and not settings.shuffle:
         raise InputError("a sampler sets the order, so shuffle=false cannot. Leave out either one.")
-    labels_only = objective.loss.labels_only
-    return Order(data.dataset.train, data.rows.train, objective.plan, sampler, settings.shuffle, labels_only)
+    of_the_loss = objective.loss.labels_only, objective.loss.memory
+    return Order(data.dataset.train, data.rows.train, objective.plan, sampler, settings.shuffle, *of_the_loss)
 
 
 def _build_views(plugins: Plugins, data: Data, teacher: Teacher | None) -> Views:

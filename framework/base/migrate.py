@@ -141,8 +141,8 @@ def _from_third_version(record: Record, file: Path) -> Record:
     has_custom_layers = any(name.startswith("custom layer") for name in record["code"])
     # A hub model is converted with its dropout now.
     has_other_fingerprint = {
-        "init_from": has_custom_layers or _is_of_hub([config["init_from"]]),
-        "teacher": _is_of_hub((config["teacher"] or {}).get("sources"))
+        "init_from": has_custom_layers or _is_of_hub([config.get("init_from") or ""]),
+        "teacher": _is_of_hub((config.get("teacher") or {}).get("sources"))
         or (has_custom_layers and settings.get("teacher.name") not in ("bank", "ema")),
     }
     has_other_fingerprint["teacher"] |= settings.get("teacher.name") == "snapshots"

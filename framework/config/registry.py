@@ -44,6 +44,7 @@ class Plugin:
     origin: str
     # That file as it was then.
     source: Source | None = field(repr=False)
+    is_sharpness_aware: bool = False
 
     @property
     def has_fingerprint(self) -> bool:
@@ -80,10 +81,11 @@ class Plugin:
 _plugins: dict[str, dict[str, Plugin]] = {kind: {} for kind in PROVIDED}
 
 
-def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]:
+def register(kind: str, name: str | None = None, *, sharpness_aware: bool = False) -> Callable[[Factory], Factory]:
     """Registers a function or class as a plugin, by default under its own name.
 
     Keyword-only parameters are the plugin's options. The other parameters name what it needs from the engine.
+    When a flag switches to a `sharpness_aware` optimizer, it replaces another such one, and wraps any other.
     """
     if kind not in PROVIDED:
         raise InputError(f"there is no kind of plugin called '{kind}'. {suggest(str(kind), PROVIDED)}")
@@ -93,9 +95,8 @@ def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]
         needs = tuple(parameter for parameter in inspect.signature(factory).parameters if parameter not in options)
         file = getattr(inspect.getmodule(factory), "__file__", None)
         origin = f"{Path(file).resolve() if file else factory.__module__}:{factory.__qualname__}"
-        plugin = Plugin(
-            kind, name or factory.__name__, factory, options, needs, origin, source_of(home_of(inspect.unwrap(factory)))
-        )
+        source = source_of(home_of(inspect.unwrap(factory)))
+        plugin = Plugin(kind, name or factory.__name__, factory, options, needs, origin, source, sharpness_aware)
         _check(plugin)
         _plugins[kind][plugin.name] = plugin
         return factory

@@ -9,8 +9,6 @@ from .registry import Plugin
 
 # These are methods, whose options are their own however alike their names. Only the recipe's options pass on.
 METHODS, OF_THE_RECIPE = ("loss", "optimizer", "mix"), ("label_smoothing",)
-# Wrappers that have this option are sharpness-aware, and one takes another's place.
-RADIUS = "rho"
 
 
 def carry_over(old: list[tuple[Plugin, dict[str, Any]]], new: Plugin, key: str) -> dict[str, Any]:
@@ -18,7 +16,7 @@ def carry_over(old: list[tuple[Plugin, dict[str, Any]]], new: Plugin, key: str) 
     if (slot := new.wrapped_slot) and new.options[slot].mark(Section).adopts:
         wrapped: dict[str, Any] = {}
         for plugin, options in reversed(old):
-            if plugin.wrapped_slot and RADIUS in plugin.options.keys() & new.options.keys():
+            if plugin.wrapped_slot and plugin.is_sharpness_aware and new.is_sharpness_aware:
                 log.info("%s: %s takes the place of the file's %s, with its own options.", key, new.name, plugin.name)
             else:
                 wrapped = {"name": plugin.name, **options} | ({str(plugin.wrapped_slot): wrapped} if wrapped else {})

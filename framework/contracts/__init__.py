@@ -7,12 +7,14 @@ from .datasets import Reading as Reading
 from .datasets import Split as Split
 from .datasets import count_classes as count_classes
 from .draws import Draws as Draws
+from .draws import HookDraws as HookDraws
 from .draws import MicroBatchDraws as MicroBatchDraws
 from .draws import Stream as Stream
 from .draws import stream_key as stream_key
 from .given import Given as Given
 from .losses import Loss as Loss
 from .losses import LossInputs as LossInputs
+from .losses import StudentOutputs as StudentOutputs
 from .observers import Classify as Classify
 from .observers import Evaluator as Evaluator
 from .observers import Probe as Probe

@@ -16,6 +16,7 @@ class Stream(enum.IntEnum):
     LOSS = 4
     KEPT_LABELS = 5
     LABEL_NOISE = 6
+    GRADIENT_HOOK = 7
 
 
 def stream_key(seed: int, stream: Stream) -> int:
@@ -84,8 +85,8 @@ class MicroBatchDraws(Draws):
     They are made from Philox's raw bits, on which XLA and TensorFlow's own kernels agree. Only `beta` differs.
     """
 
-    def __init__(self, seed: int, number: tf.Tensor | int, examples: int) -> None:
-        super().__init__(stream_key(seed, Stream.LOSS), number, np.arange(examples), examples)
+    def __init__(self, seed: int, number: tf.Tensor | int, examples: int, stream: Stream = Stream.LOSS) -> None:
+        super().__init__(stream_key(seed, stream), number, np.arange(examples), examples)
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
         # Odd multiples of 2^-24, which are exact and never 0 or 1.
@@ -109,3 +110,19 @@ class MicroBatchDraws(Draws):
             dtype=tf.int32,
         )
         return tf.bitwise.bitwise_and(tf.cast(bits, tf.int64), tf.int32.max)
+
+
+class HookDraws:
+    """A gradient hook's random numbers, in the very shape that is asked for. Each micro-batch and call has its own."""
+
+    def __init__(self, seed: int, number: tf.Tensor | int) -> None:
+        self._draws = MicroBatchDraws(seed, number, 1, Stream.GRADIENT_HOOK)
+
+    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
+        return self._draws.uniform(*shape, low=low, high=high)[0]
+
+    def integers(self, *shape: int, below: int) -> tf.Tensor:
+        return self._draws.integers(*shape, below=below)[0]
+
+    def normal(self, *shape: int) -> tf.Tensor:
+        return self._draws.normal(*shape)[0]

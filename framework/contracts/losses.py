@@ -16,6 +16,14 @@ _ABSENT: Any = None
 
 
 @dataclass(frozen=True)
+class StudentOutputs:
+    """Logits [examples, views, classes], and the loss's `student_features` by name."""
+
+    logits: tf.Tensor
+    features: Mapping[str, tf.Tensor]
+
+
+@dataclass(frozen=True)
 class LossInputs:
     """One micro-batch as a loss sees it. Everything but `indices` is float32."""
 
@@ -42,6 +50,14 @@ class LossInputs:
     propose: Callable[[str, tf.Tensor], None] = _ABSENT
     # `recall(name, indices)` reads any rows of a table of the `memory`, as the step began.
     recall: Callable[[str, tf.Tensor], tf.Tensor] = _ABSENT
+    # `run_student(pixels, training=True)` runs the student on pixels like `views`, at its current weights. Gradients
+    # flow through it, each call has its own dropout, and batch norm's running statistics do not move.
+    run_student: Callable[..., StudentOutputs] = _ABSENT
+    # `run_teacher(pixels)` does the same for a teacher that runs its networks.
+    run_teacher: Callable[[tf.Tensor], TeacherOutputs] = _ABSENT
+    # `gradient(values, by)` is the gradient of the sum of `values` by pixels or by a feature. The loss is trained
+    # through it, unless you wrap it in tf.stop_gradient.
+    gradient: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = _ABSENT
 
 
 @dataclass(frozen=True)
@@ -66,3 +82,5 @@ class Loss:
     classifiers: Sequence[str] = ()
     # Whether it learns nothing from unlabelled examples. Its epochs are then filled with the labelled ones.
     labels_only: bool = False
+    # Reasons not to start a new run with it, as whole sentences with their remedies.
+    objections: Sequence[str] = ()

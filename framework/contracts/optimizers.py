@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .draws import HookDraws
 from .plan import Tensors
 
 
@@ -38,6 +39,8 @@ class GradientAt:
     statistics: Mapping[str, Any]
     # `propose(name, value)` gives the next value of `statistics[name]`. The micro-batches' proposals are averaged.
     propose: Callable[[str, Any], None]
+    # Random numbers, such as `draws.normal(*weight.shape)`, that a resume and another hardware split reproduce.
+    draws: HookDraws
     # A condition on every call, besides that call's own.
     when: tf.Tensor | None = None
 

@@ -21,6 +21,10 @@ class TeacherOutputs:
     logits: tf.Tensor
     features: Mapping[str, Sequence[tf.Tensor]] = field(default_factory=dict)
 
+    def with_features(self, names: Sequence[str]) -> "TeacherOutputs":
+        """Without the other features."""
+        return TeacherOutputs(self.logits, {name: self.features[name] for name in names})
+
 
 @dataclass(frozen=True)
 class Vetting:
@@ -66,6 +70,10 @@ class Teacher(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Does the slow work, such as training. Every worker calls it, once the whole config has proved valid."""
+
+    def test_accuracy(self) -> float | None:
+        """For the report, from a teacher that knows it. The engine scores one that sees images itself."""
+        return None
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """What is stored for these rows of the training split, one entry each."""

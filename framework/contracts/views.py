@@ -10,7 +10,8 @@ from .draws import Draws
 
 # From an epoch's number and a generator that is seeded for it to rows of the training split, in their order and with
 # any repeats. An epoch has a fixed length: it calls again while it has too few rows, and drops those beyond its end.
-Sampler = Callable[[int, np.random.RandomState], np.ndarray]
+# With a third parameter called `memory`, it also gets the loss's tables by name, as they were when the epoch began.
+Sampler = Callable[..., np.ndarray]
 # From images, their partners' images and draws to the blends and each image's own share [n] of its label.
 Mix = Callable[[tf.Tensor, tf.Tensor, Draws], tuple[tf.Tensor, tf.Tensor]]
 

@@ -73,7 +73,6 @@ class Batches:
         self._share_size = self.plan.batch_size // self.cluster.replicas
         local = len(self.cluster.devices)
         self._replicas = range(self.cluster.index * local, (self.cluster.index + 1) * local)
-        self._order = functools.lru_cache(maxsize=2)(self.order)
         host = self.cluster.host
         self._is_large = self._steps_that_fit(stored_values=0) == 1
         self._prepare = LeanFunction(self._for_each_step, host, host, any_length=not self._is_large)
@@ -95,7 +94,7 @@ class Batches:
                         raise
                     raise InputError(f"the images must keep their shape, {self.dataset.image_shape}.") from None
 
-        process_images(self.dataset.train, self._order(0)[:1], prepare)
+        process_images(self.dataset.train, self.order(0)[:1], prepare)
 
     def traced(self, reads_teacher: bool) -> Any:
         """The concrete function that makes one replica's share of one step."""
@@ -143,7 +142,7 @@ class Batches:
     def views_of(self, epoch: int) -> Iterator[tf.Tensor]:
         """The student's micro-batches in an epoch, whichever worker they belong to."""
         steps = range(epoch * self.plan.steps_per_epoch, (epoch + 1) * self.plan.steps_per_epoch)
-        rows = self._order(epoch)[: len(steps) * self.plan.batch_size]
+        rows = self.order(epoch)[: len(steps) * self.plan.batch_size]
         rows = spread(rows, len(rows)) if self.order.sampler else rows  # Its first rows may be a kind of their own.
         for step, replica in itertools.product(steps, range(self.cluster.replicas)):
             yield from tf.cast(self._shares(rows, range(step, step + 1), replica).images[0], tf.float32)
@@ -178,7 +177,7 @@ class Batches:
             step += count
 
     def _on_host(self, steps: range) -> list[Share]:
-        rows = self._order(steps[0] // self.plan.steps_per_epoch)
+        rows = self.order(steps[0] // self.plan.steps_per_epoch)
         return [self._shares(rows, steps, replica) for replica in self._replicas]
 
     def _on_devices(self, stacks: list[Share]) -> list[list[Share]]:

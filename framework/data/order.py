@@ -1,17 +1,25 @@
 """Which rows make up each epoch, and in which order."""
 
+import functools
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..base.errors import InputError
+from ..base.errors import InputError, suggest
 from ..contracts import Plan, Sampler, Split, Stream
 
 # A sampler that draws unlabelled examples too may miss a few labelled ones many times in a row.
 MAX_CALLS_WITHOUT_A_LABEL = 1000
 
 
-@dataclass(frozen=True)
+class _Memory(dict[str, np.ndarray]):
+    def __missing__(self, name: str) -> np.ndarray:
+        raise InputError(f"it reads '{name}', which is not in the loss's memory. {suggest(name, self)}")
+
+
+@dataclass(eq=False)
 class Order:
     split: Split
     rows: np.ndarray
@@ -19,14 +27,37 @@ class Order:
     sampler: Sampler | None
     shuffle: bool
     labels_only: bool
+    # The loss's tables before training.
+    initial_memory: Mapping[str, np.ndarray]
+
+    def __post_init__(self) -> None:
+        self.reads_memory = self.sampler is not None and "memory" in inspect.signature(self.sampler).parameters
+        self._without_training = functools.lru_cache(maxsize=2)(lambda epoch: self._drawn(epoch, self.initial_memory))
+        self._current: dict[int, np.ndarray] = {}
 
     def __call__(self, epoch: int) -> np.ndarray:
+        """Where the sampler reads the memory, a training must first `begin` or `resume` the epoch."""
+        return self._current[epoch] if epoch in self._current else self._without_training(epoch)
+
+    def begin(self, epoch: int, memory: Mapping[str, np.ndarray]) -> None:
+        self.resume(epoch, self._drawn(epoch, memory))
+
+    def resume(self, epoch: int, rows: np.ndarray) -> None:
+        """The epoch before stays known, for a checkpoint between the two."""
+        self._current = {each: own for each, own in self._current.items() if each == epoch - 1} | {epoch: rows}
+
+    def _drawn(self, epoch: int, memory: Mapping[str, np.ndarray]) -> np.ndarray:
         random, length = np.random.RandomState([self.plan.seed, Stream.ORDER, epoch]), 0
         rows, parts = self._usable(self.rows), []
         is_trained_on = np.bincount(self.rows, minlength=len(self.split)) > 0
+        sampler = self.sampler
+        if sampler and self.reads_memory:
+            sampler = functools.partial(
+                sampler, memory=_Memory({name: np.array(each) for name, each in memory.items()})
+            )
         while length < self.plan.steps_per_epoch * self.plan.batch_size:
-            if self.sampler:
-                parts.append(self._sampled(self.sampler, epoch, random, is_trained_on))
+            if sampler:
+                parts.append(self._sampled(sampler, epoch, random, is_trained_on))
             else:
                 parts.append(random.permutation(rows) if self.shuffle else rows)
             length += len(parts[-1])

@@ -31,7 +31,7 @@ class Views:
     """Both networks' views come from one cut, so they show the same part of an image under any augmentation."""
 
     def __init__(self, sizes: Sizes, augmentation: Augmentation, mix: Mix | None, has_teacher: bool) -> None:
-        self._cut, self._own, self._mix = sizes.cut, augmentation, mix
+        self._sizes, self._cut, self._own, self._mix = sizes, sizes.cut, augmentation, mix
         self._theirs = (augmentation.for_teacher or augmentation) if has_teacher else None
         self.are_shared = not has_teacher or (not augmentation.for_teacher and sizes.teacher is sizes.student)
         self._resizers = [
@@ -69,6 +69,9 @@ class Views:
         own, shares = made_by(self._own)
         theirs = made_by(self._theirs)[0] if self._theirs and self._theirs is not self._own else own
         return self._resizers[0](own), self._resizers[1](theirs), shares
+
+    def without_teacher(self) -> "Views":
+        return Views(self._sizes, self._own, self._mix, has_teacher=False)
 
     def of_teacher(self, images: tf.Tensor, draws: Draws) -> tf.Tensor:
         """Its unmixed views alone, as float32."""

@@ -43,7 +43,7 @@ def canonical_step(objective: Objective, optimizer: Optimizer, settings: Setting
     def step(state: State, fixed_teacher: tf.Tensor, batch: MicroBatch, indices: tf.Tensor, clock: tf.Tensor) -> object:
         start = Start(state, state.teacher if store.follow else fixed_teacher, tables, epoch=clock[0])
         now = Update(clock[1], clock[2], decays)
-        sums = Results(*tf.split(passes.over_one(start, batch, now), passes.sizes))
+        sums = Results(*tf.split(passes.over_one(start, batch, passes.teach(start, batch), now), passes.sizes))
         return updater(state, tables, sums, indices, now), evaluated_logits(state, batch.images)
 
     def evaluated_logits(state: State, images: tf.Tensor) -> tf.Tensor:

@@ -40,7 +40,13 @@ def check_state(loss: Loss, examples: int) -> None:
             )
 
 
-def check_terms(terms: Mapping[str, tf.Tensor], examples: int) -> None:
+def tried_terms(loss: Loss, zeros: LossInputs) -> Mapping[str, tf.Tensor]:
+    try:
+        terms, examples = loss.terms(zeros), zeros.logits.shape[0]
+    except RuntimeError as error:
+        if "tf.gradients" not in str(error):
+            raise
+        raise InputError("it calls tf.gradients, which needs a graph. Call batch.gradient(values, by).") from None
     if not isinstance(terms, Mapping) or "loss" not in terms:
         raise InputError('the loss returns no term called "loss". Return a dict that has one.')
     for name, term in terms.items():
@@ -52,6 +58,7 @@ def check_terms(terms: Mapping[str, tf.Tensor], examples: int) -> None:
                 f"the loss's term '{name}' has the shape {shape}. Return one value for each of the {examples} "
                 "examples; the engine takes the mean."
             )
+    return terms
 
 
 def check_unlabelled(loss: Loss, zeros: LossInputs) -> None:

@@ -1,6 +1,7 @@
 """What is minimised on one micro-batch: the student, the teacher and the loss, put together."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +11,39 @@ import tensorflow as tf
 
 from ..base.files import Arrays
 from ..base.scopes import part
-from ..contracts import Dataset, Loss, LossInputs, MicroBatchDraws, Plan, Teacher, TeacherOutputs, Tensors
-from ..nets.modules import Modules, intercepting_calls
-from ..nets.network import Network
-from .loss_checks import LABELLED_SHARE, NoLogits, NoTeacher, check_modules, check_state, check_terms, check_unlabelled
-from .proposals import Declared, Proposals
+from ..contracts import (
+    Dataset,
+    Loss,
+    LossInputs,
+    MicroBatchDraws,
+    Plan,
+    StudentOutputs,
+    Teacher,
+    TeacherOutputs,
+    Tensors,
+)
+from ..nets.kernels import stock_kernels
+from ..nets.modules import Modules, intercepting_calls, without_interception
+from ..nets.network import Forward, Network
+from ..nets.resizing import resizer
+from .further_passes import Gradients
+from .loss_checks import LABELLED_SHARE, check_modules, check_state, check_unlabelled, tried_terms
+from .proposals import Proposals
+from .rehearsal import Rehearsal
 
-Recall = Callable[[str, tf.Tensor], tf.Tensor]
+# Between the seeds of the student's random layers in one pass of a loss and in its next.
+SEED_STRIDE = 1_000_003
+
+
+class Trained(NamedTuple):
+    """What a pass reads of the state."""
+
+    # The student's, then the loss's.
+    weights: Tensors
+    statistics: Tensors
+    loss_statistics: Tensors
+    recall: Callable[[str, tf.Tensor], tf.Tensor]
+    teacher_weights: Callable[[], Tensors]
 
 
 class MicroBatch(NamedTuple):
@@ -59,10 +86,12 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_state(self.loss, len(self.dataset.train))
-        called, zeros = list[keras.Layer](), self._zeros()
+        rehearsal = Rehearsal(self.network, self.loss, self.teacher, self.dataset)
+        called, zeros = list[keras.Layer](), rehearsal.inputs(self.examples, self.plan.views)
         with keras.StatelessScope(), intercepting_calls(lambda layer, *_: called.append(layer)):
-            terms = self.loss.terms(zeros)
-        check_terms(terms, self.examples)
+            terms = tried_terms(self.loss, zeros)
+        # Our faster kernels have first derivatives only, and some have none by the pixels.
+        self._kernels: Callable[[], Any] = stock_kernels if rehearsal.has_gone_further else contextlib.nullcontext
         self.metric_names = list(dict.fromkeys(["loss", "accuracy", *terms, "regularisation"]))
         if self.has_unlabelled and not self.loss.labels_only:
             check_unlabelled(self.loss, zeros)
@@ -95,107 +124,93 @@ class Objective:
     def scales_loss(self) -> bool:
         return self.plan.precision == "float16"
 
-    def teach(self, weights: Tensors, batch: MicroBatch) -> TeacherOutputs:
+    def teach(self, weights: Tensors, batch: MicroBatch, features: Sequence[str]) -> TeacherOutputs:
         if self.teacher is None:
             return TeacherOutputs(tf.zeros([self.examples, self.plan.views, self.dataset.classes, 0]))
         images = tf.cast(batch.teacher_images if batch.teacher_images.shape[0] else batch.images, tf.float32)
         with part("teacher"):
-            return self.teacher.predict(weights, self._by_example(images), batch.stored, self.loss.teacher_features)
+            views = tf.reshape(images, [self.examples, self.plan.views, *images.shape[1:]])
+            return self.teacher.predict(weights, views, batch.stored, features)
 
-    def __call__(
-        self,
-        weights: Tensors,
-        statistics: Tensors,
-        loss_statistics: Tensors,
-        recall: Recall,
-        batch: MicroBatch,
-        teacher: TeacherOutputs,
-        epoch: tf.Tensor,
-    ) -> Outcome:
-        loss, images = self.loss, tf.cast(batch.images, tf.float32)
-        model_weights, loss_weights = _cut(weights, len(weights) - len(self.loss_weights))
+    def __call__(self, state: Trained, batch: MicroBatch, teacher: TeacherOutputs, epoch: tf.Tensor) -> Outcome:
+        loss, gradients = self.loss, Gradients()
+        model_weights, loss_weights = _cut(state.weights, len(state.weights) - len(self.loss_weights))
         own_weights, module_weights = _cut(loss_weights, len(loss.weights))
-        own_statistics, module_statistics = _cut(loss_statistics, len(loss.statistics))
-        with part("model"):
-            student = self.network(
-                [*model_weights, *statistics],
-                images,
-                training=True,
-                precision=self.plan.precision,
-                features=loss.student_features,
-                seeds=batch.seeds[: self.network.seed_count],
+        own_statistics, module_statistics = _cut(state.loss_statistics, len(loss.statistics))
+        own = dict(zip(loss.statistics, own_statistics, strict=True))
+        own |= {name: state.recall(name, batch.indices) for name in loss.memory}
+        proposals, passes = Proposals(own, "the loss"), list[Forward]()
+
+        def run_student(pixels: tf.Tensor, training: bool = True) -> StudentOutputs:
+            gradients.watch(pixels)
+            seeds = batch.seeds[: self.network.seed_count]
+            seeds = seeds + np.array([len(passes) * SEED_STRIDE, 0]) if passes else seeds
+            passes.append(forward := self._student([*model_weights, *state.statistics], pixels, training, seeds))
+            features = {
+                name: gradients.copy_for_loss(each, pixels.shape[:2]) for name, each in forward.features.items()
+            }
+            return StudentOutputs(gradients.copy_for_loss(forward.logits, pixels.shape[:2]), features)
+
+        def run_teacher(pixels: tf.Tensor) -> TeacherOutputs:
+            gradients.watch(pixels)
+            return self._teacher(state.teacher_weights(), pixels, batch)
+
+        views = tf.reshape(tf.cast(batch.images, tf.float32), [self.examples, self.plan.views, *batch.images.shape[1:]])
+        with gradients.recording():
+            student = run_student(views)
+            inputs = LossInputs(
+                logits=student.logits,
+                labels=batch.labels,
+                features=student.features,
+                teacher=teacher,
+                weights=dict(zip(loss.weights, own_weights, strict=True)),
+                epoch=epoch,
+                indices=tf.cast(batch.indices, tf.int32),
+                views=views,
+                draws=MicroBatchDraws(self.plan.seed, batch.number, self.examples),
+                state=own,
+                propose=proposals.propose,
+                recall=state.recall,
+                run_student=run_student,
+                run_teacher=run_teacher,
+                gradient=gradients,
             )
-        state = dict(zip(loss.statistics, own_statistics, strict=True))
-        state |= {name: recall(name, batch.indices) for name in loss.memory}
-        proposals = Proposals(state, "the loss")
-        inputs = LossInputs(
-            logits=self._by_example(student.logits),
-            labels=batch.labels,
-            features={name: self._by_example(feature) for name, feature in student.features.items()},
-            teacher=teacher,
-            weights=dict(zip(loss.weights, own_weights, strict=True)),
-            epoch=epoch,
-            indices=tf.cast(batch.indices, tf.int32),
-            views=self._by_example(images),
-            draws=MicroBatchDraws(self.plan.seed, batch.number, self.examples),
-            state=state,
-            propose=proposals.propose,
-            recall=recall,
-        )
-        with part("loss"):
-            terms, modules = self.modules.run(
-                lambda: loss.terms(inputs),
-                [*module_weights, *module_statistics],
-                batch.seeds[self.network.seed_count :],
-            )
+            with part("loss"):
+                arrays, seeds = [*module_weights, *module_statistics], batch.seeds[self.network.seed_count :]
+                terms, modules = self.modules.run(lambda: loss.terms(inputs), arrays, seeds)
         metrics = {name: tf.reduce_mean(tf.cast(term, tf.float32)) for name, term in terms.items()}
-        # Under a mix, a guess earns its class's share of the label.
-        guesses = tf.one_hot(tf.argmax(inputs.logits, -1), self.dataset.classes)
-        metrics["accuracy"] = tf.reduce_mean(tf.reduce_sum(guesses * batch.labels[:, None], -1))
+        # Under a mix, a prediction earns its class's share of the label.
+        predictions = tf.one_hot(tf.argmax(inputs.logits, -1), self.dataset.classes)
+        metrics["accuracy"] = tf.reduce_mean(tf.reduce_sum(predictions * batch.labels[:, None], -1))
         metrics[LABELLED_SHARE] = tf.reduce_sum(batch.labels) / self.examples
-        metrics["regularisation"] = student.regularisation + modules.regularisation
+        metrics["regularisation"] = passes[0].regularisation + modules.regularisation
         metrics["loss"] += metrics["regularisation"]
         proposed, rows = _cut(list(proposals.values.values()), len(loss.statistics))
-        return Outcome(metrics, {**metrics, **terms}, student.statistics, [*proposed, *modules.statistics], rows)
+        return Outcome(metrics, {**metrics, **terms}, passes[0].statistics, [*proposed, *modules.statistics], rows)
 
-    def _by_example(self, values: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(values, [self.examples, self.plan.views, *values.shape[1:]])
+    def _student(self, arrays: Tensors, pixels: tf.Tensor, training: bool, seeds: tf.Tensor) -> Forward:
+        images, features = _as_images(pixels), self.loss.student_features
+        with part("model"), without_interception(), self._kernels():
+            options: dict[str, Any] = {
+                "precision": self.plan.precision,
+                "features": features,
+                "seeds": seeds,
+                "casts_features": False,
+            }
+            return self.network(arrays, images, training=training, **options)
 
-    def _zeros(self) -> LossInputs:
-        loss, lead = self.loss, [self.examples, self.plan.views]
-        indices = tf.zeros([self.examples], tf.int32)
+    def _teacher(self, weights: Tensors, pixels: tf.Tensor, batch: MicroBatch) -> TeacherOutputs:
+        assert self.teacher
+        images = _as_images(pixels)
+        if batch.teacher_images.shape[0]:
+            images = resizer(tuple(images.shape[1:]), tuple(batch.teacher_images.shape[1:]))(images)
+        views = tf.reshape(images, [*pixels.shape[:2], *images.shape[1:]])
+        with part("teacher"), without_interception(), self._kernels():
+            return self.teacher.predict(weights, views, tf.zeros([views.shape[0], 0]), self.loss.teacher_features)
 
-        def recall(name: str, rows: tf.Tensor) -> tf.Tensor:
-            return tf.constant(np.asarray(Declared(loss.memory, "Loss.memory")[name])[rows], tf.float32)
 
-        state = {name: tf.constant(value) for name, value in _as_float32(loss.statistics).items()}
-        state |= {name: recall(name, indices) for name in loss.memory}
-        teacher: Any = NoTeacher()
-        if self.teacher:
-            shapes = {name: self.teacher.feature_shapes(name) for name in loss.teacher_features}
-            features = {name: [tf.zeros([*lead, *shape]) for shape in each] for name, each in shapes.items()}
-            logits = tf.zeros([*lead, self.dataset.classes, self.teacher.count])
-            features = Declared(features, "Loss.teacher_features")
-            teacher = TeacherOutputs(logits, features) if self.teacher.has_logits else NoLogits(features)
-        return LossInputs(
-            logits=tf.zeros([*lead, self.dataset.classes]),
-            labels=tf.one_hot(indices, self.dataset.classes),
-            features=Declared(
-                {name: tf.zeros([*lead, *self.network.feature_shape(name)]) for name in loss.student_features},
-                "Loss.student_features",
-            ),
-            teacher=teacher,
-            weights=Declared(
-                {name: tf.constant(value) for name, value in _as_float32(loss.weights).items()}, "Loss.weights"
-            ),
-            epoch=tf.zeros([]),
-            indices=indices,
-            views=tf.zeros([*lead, *self.dataset.image_shape]),
-            draws=MicroBatchDraws(0, 0, self.examples),
-            state=Declared(state, "Loss.statistics or Loss.memory"),
-            propose=Proposals(state, "the loss").propose,
-            recall=recall,
-        )
+def _as_images(pixels: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.cast(pixels, tf.float32), [-1, *pixels.shape[2:]])
 
 
 def _cut(values: Tensors, count: int) -> tuple[Tensors, Tensors]:

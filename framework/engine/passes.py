@@ -1,15 +1,15 @@
 """One forward and backward pass, over one micro-batch or over several at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from ..base.scopes import part
-from ..contracts import GradientAt, Optimizer, TeacherOutputs, Tensors, Update
+from ..contracts import GradientAt, HookDraws, Optimizer, TeacherOutputs, Tensors, Update
 from ..nets.vectorising import vectorised
 from .memory import Tables
-from .objective import MicroBatch, Objective
+from .objective import MicroBatch, Objective, Trained
 from .parts import Parts
 from .proposals import Declared, Proposals
 from .state import State, StateStore, is_finite
@@ -71,10 +71,9 @@ class Passes:
             rows=store.memory.blocks.size,
         )
 
-    def over_one(self, start: Start, batch: MicroBatch, now: Update) -> tf.Tensor:
+    def over_one(self, start: Start, batch: MicroBatch, teacher: TeacherOutputs, now: Update) -> tf.Tensor:
         """A micro-batch's `Results`, as one vector. The optimizer's hook may take its gradient at several points."""
-        store, teacher = self._store, self.teach(start, batch)
-        scale, parts = start.state.loss_scale[0], tf.zeros([self.parts.size])
+        store, scale, parts = self._store, start.state.loss_scale[0], tf.zeros([self.parts.size])
         reports: Tensors = []
         overflows = [tf.zeros([1])]
 
@@ -100,16 +99,20 @@ class Passes:
                 overflows.append(tf.cast(~is_finite(store.weights.pack(gradients)), tf.float32)[None])
             return gradients
 
-        gradients, proposals = self._through_hook(take, start.state, self.weights(start), now)
+        gradients, proposals = self._through_hook(take, start.state, self.weights(start), now, batch.number)
         changes = store.optimizer_statistics.pack(proposals.values) - start.state.optimizer_statistics
         return tf.concat([store.weights.pack(gradients), parts, tf.add_n(overflows), changes, reports[0]], 0)
 
-    def over_several(self, start: Start, batches: MicroBatch) -> tf.Tensor:
+    def over_several(self, start: Start, batches: MicroBatch, teacher: TeacherOutputs) -> tf.Tensor:
         """The sum of the `Results` of stacked micro-batches, in one pass. The optimizer must have no hook."""
         weights = self.weights(start)
+
+        def forward(each: tuple[MicroBatch, tf.Tensor, dict[str, Tensors]]) -> Scores:
+            return self.forward(start, weights, each[0], TeacherOutputs(*each[1:]))
+
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            scores = vectorised(lambda batch: self.forward(start, weights, batch, self.teach(start, batch)), batches)
+            scores = vectorised(forward, (batches, teacher.logits, teacher.features))
             loss = tf.reduce_sum(tf.broadcast_to(scores.loss, batches.number.shape))
         gradient = self._store.weights.pack(_gradients(tape, loss, weights))
         parts = self.parts.gradients(loss, scores.terms, weights)
@@ -124,7 +127,7 @@ class Passes:
             calls.append((at, [tf.identity(each) for each in at]))
             return list(calls[-1][1])
 
-        gradients, proposals = self._through_hook(take, start.state, list(weights), now)
+        gradients, proposals = self._through_hook(take, start.state, list(weights), now, 0)
         if len(calls) != 1 or proposals.were_made:
             return True
         asked, given = calls[0]
@@ -133,15 +136,28 @@ class Passes:
     def weights(self, start: Start) -> Tensors:
         return self._store.weights.unpack(start.state.weights)
 
-    def teach(self, start: Start, batch: MicroBatch) -> TeacherOutputs:
-        return self._objective.teach(self._store.teacher.unpack(start.teacher_weights), batch)
+    def teach(self, start: Start, batch: MicroBatch, features: Sequence[str] | None = None) -> TeacherOutputs:
+        """For one micro-batch, or stacked for several. By default it has the features that this loss needs."""
+        names = self._objective.loss.teacher_features if features is None else features
+
+        def outputs_for(one: MicroBatch) -> tuple[tf.Tensor, dict[str, Tensors]]:
+            outputs = self._objective.teach(self._store.teacher.unpack(start.teacher_weights), one, names)
+            return outputs.logits, {name: list(outputs.features[name]) for name in names}
+
+        if not batch.number.shape.rank:
+            return TeacherOutputs(*outputs_for(batch))
+        return TeacherOutputs(*vectorised(outputs_for, batch, stacks_all=True))
 
     def forward(self, start: Start, weights: Tensors, batch: MicroBatch, teacher: TeacherOutputs) -> Scores:
         store, state, objective = self._store, start.state, self._objective
-        statistics = store.statistics.unpack(state.statistics), store.loss_statistics.unpack(state.loss_statistics)
-        outcome = objective(
-            weights, *statistics, lambda name, rows: tf.gather(start.tables[name], rows), batch, teacher, start.epoch
+        trained = Trained(
+            weights,
+            store.statistics.unpack(state.statistics),
+            store.loss_statistics.unpack(state.loss_statistics),
+            recall=lambda name, rows: tf.gather(start.tables[name], rows),
+            teacher_weights=lambda: store.teacher.unpack(start.teacher_weights),
         )
+        outcome = objective(trained, batch, teacher, start.epoch)
         report = [
             store.statistics.pack(outcome.statistics) - state.statistics,
             store.loss_statistics.pack(outcome.loss_statistics) - state.loss_statistics,
@@ -150,10 +166,13 @@ class Passes:
         ]
         return Scores(outcome.metrics["loss"], outcome.terms, tf.concat(report, 0))
 
-    def _through_hook(self, take: Take, state: State, weights: Tensors, now: Update) -> tuple[Tensors, Proposals]:
+    def _through_hook(
+        self, take: Take, state: State, weights: Tensors, now: Update, number: tf.Tensor | int
+    ) -> tuple[Tensors, Proposals]:
         own = self._store.optimizer_statistics.unpack(state.optimizer_statistics)
         proposals, slots = Proposals(own, "the optimizer"), self._store.optimizer.unpack(state.optimizer)
-        gradient_at = GradientAt(take, now, slots, Declared(own, "Optimizer.statistics"), proposals.propose)
+        statistics, draws = Declared(own, "Optimizer.statistics"), HookDraws(self._objective.plan.seed, number)
+        gradient_at = GradientAt(take, now, slots, statistics, proposals.propose, draws)
         with part("optimizer"):
             return self._optimizer.gradient(gradient_at, weights), proposals
 

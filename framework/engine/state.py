@@ -68,7 +68,14 @@ class Replicated:
 class StateStore:
     """The state, on every replica, and a layout for each of its vectors. Without a cluster it has only the layouts."""
 
-    def __init__(self, cluster: Cluster | None, objective: Objective, optimizer: Optimizer, keeps_ema: bool) -> None:
+    def __init__(
+        self,
+        cluster: Cluster | None,
+        objective: Objective,
+        optimizer: Optimizer,
+        keeps_ema: bool,
+        fixed_teacher: Replicated | None = None,
+    ) -> None:
         network, teacher = objective.network, objective.teacher
         model, trained = network.arrays(), [*network.weights().values(), *objective.loss_weights.values()]
         self.model, self.model_weight_size = Layout(model), network.parameters
@@ -98,8 +105,8 @@ class StateStore:
         vectors = self._pack(groups)
         self.sizes = [vector.size for vector in vectors]
         if cluster:
-            fixed = flatten([] if self.follow else list(self.teacher.initial.values()))
-            self.fixed_teacher = Replicated(cluster.strategy, fixed)
+            fixed = [] if self.follow else list(self.teacher.initial.values())
+            self.fixed_teacher = fixed_teacher or Replicated(cluster.strategy, flatten(fixed))
             self.variables = State(*(Replicated(cluster.strategy, vector) for vector in vectors))
             self.initial = {}
 

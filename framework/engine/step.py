@@ -1,4 +1,4 @@
-"""One training step.
+"""One training step, of one run or of several that see the same batch.
 
 1. Each replica sums the results of its micro-batches, in as few passes as `packing.py` allows.
 2. One all-reduce of one flat vector.
@@ -16,43 +16,30 @@ import tensorflow as tf
 
 from ..base.calls import LeanFunction, Unstacker
 from ..base.console import log
-from ..config.settings import Settings
-from ..contracts import Optimizer, Schedule, Update
+from ..contracts import TeacherOutputs, Tensors, Update
 from ..data.batches import Share
-from ..hardware.cluster import Cluster
 from ..hardware.devices import tensor_float_32
 from ..hardware.programs import Program
-from .clocks import Clocks
-from .objective import MicroBatch, Objective
+from .learner import Learner
+from .objective import MicroBatch
 from .packing import Packing, choose_packing
-from .passes import Passes, Results, Start
-from .state import Replicated, StateStore
-from .update import Updater, weight_decays
+from .passes import Start
 
 
 class Step:
-    """Owns the state and advances it. Calling it never waits for the device."""
+    """Advances the state of each learner. Calling it never waits for the device.
 
-    def __init__(
-        self,
-        objective: Objective,
-        optimizer: Optimizer,
-        schedule: Schedule,
-        settings: Settings,
-        cluster: Cluster,
-        xla: bool,
-    ) -> None:
-        self._objective, self._settings, self._cluster, self._xla = objective, settings, cluster, xla
-        store = self.store = StateStore(cluster, objective, optimizer, keeps_ema=settings.ema_decay > 0)
-        self._clocks = Clocks(schedule, objective.plan, cluster, xla)
-        self._passes = Passes(objective, optimizer, store)
-        self._updater = Updater(objective, optimizer, settings, store, self._passes.parts)
-        self._decays = weight_decays(store, settings)
-        # The number, from 1, of the first step that was not finite; 0 while all is well.
-        self._diverged_at = Replicated(cluster.strategy, np.zeros(1, np.int64))
+    The learners agree in their batches and in how they use the hardware, so the first speaks for all.
+    """
+
+    def __init__(self, learners: Sequence[Learner]) -> None:
+        self.learners, first = list(learners), learners[0]
+        self._objective, self._settings = first.objective, first.settings
+        self._cluster, self._xla = first.cluster, first.xla
+        self._sizes = [sum(each.passes.sizes) for each in learners]
         self._votes_on_devices = functools.cache(self._copy_votes)
-        self._compiled_pass = tf.function(self._pass, jit_compile=xla, autograph=False)
-        self._compiled_update = tf.function(self._update, jit_compile=xla, autograph=False)
+        self._compiled_pass = tf.function(self._pass, jit_compile=self._xla, autograph=False)
+        self._compiled_update = tf.function(self._update, jit_compile=self._xla, autograph=False)
         # Both follow from the shapes of the first batch.
         self.packing: Packing | None = None
         self._run: LeanFunction | None = None
@@ -64,17 +51,17 @@ class Step:
             results = function(*self.arguments(shares, step, votes))
         return results[0] if votes else None
 
-    def diverged_at(self) -> int:
-        """This waits for the device."""
-        return self._diverged_at.numpy().item()
+    def wait(self) -> None:
+        """Until the device has done the steps so far."""
+        self.learners[0].diverged_at()
 
     def arguments(self, shares: Sequence[Share], step: int, votes: tuple[bool, ...]) -> list[tf.Tensor | np.ndarray]:
-        """Those of the `function`: each local replica's clock and share, and its votes if there are other replicas."""
-        clocks = self._clocks.at(step)
+        """Those of the `function`: each local replica's clocks and share, and its votes if there are other replicas."""
+        clocks = zip(*(each.clocks.at(step) for each in self.learners), strict=True)
         if self._cluster.replicas == 1:
-            return [clocks[0], *shares[0]]
+            return [*next(clocks), *shares[0]]
         by_replica = zip(clocks, shares, self._votes_on_devices(votes), strict=True)
-        return [each for clock, share, own_votes in by_replica for each in (clock, *share, own_votes)]
+        return [each for own_clocks, share, own_votes in by_replica for each in (*own_clocks, *share, own_votes)]
 
     def function(self, share: Share) -> LeanFunction:
         """The step as one function, for shares like this one."""
@@ -95,42 +82,52 @@ class Step:
         return self._run
 
     def _choose_packing(self, batches: MicroBatch) -> Packing:
+        """The most cautious that any learner needs, with an equal share of the memory for each."""
         if not self._xla:  # The fused batch norm of a micro-batch is then faster than a joined one.
             return Packing(1, batches.number.shape[0] == 1, "XLA is off")
-        memory, cap = self._cluster.device_memory, self._settings.max_examples_per_pass
-        return choose_packing(self._passes, lambda: self._read(0, tf.zeros([2], tf.float64)), batches, memory, cap)
+        limits = self._cluster.device_memory // len(self.learners), self._settings.max_examples_per_pass
 
-    def _alone(self, sum_of_passes: Callable[..., tf.Tensor], clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        share = Share(*tensors)
-        votes = self._compiled_update(0, clock, sum_of_passes(0, clock, share, tf.zeros([0])), share.indices)
+        def of(learner: Learner) -> Packing:
+            return choose_packing(learner.passes, lambda: learner.read(0, tf.zeros([2], tf.float64)), batches, *limits)
+
+        packings = list(map(of, self.learners))
+        return min(packings)._replace(is_unrolled=all(each.is_unrolled for each in packings))
+
+    def _alone(self, sum_of_passes: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> list[tf.Tensor]:
+        clocks, share = self._apart(tensors)
+        votes = self._compiled_update(0, clocks, sum_of_passes(0, clocks, share, tf.zeros([0])), share.indices)
         # TensorFlow optimises a plain graph less if it has no result, which changes its rounding.
         return [] if self._xla else [votes]
 
     def _on_all_replicas(self, sum_of_passes: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
-        cluster, size = self._cluster, len(Share._fields) + 2
+        cluster, size = self._cluster, len(tensors) // len(self._cluster.devices)
 
         def on_replica() -> tf.Tensor:
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group)) % len(cluster.devices)
-            clock, *fields, votes = tensors[replica * size :][:size]
-            share = Share(*fields)
-            sums = sum_of_passes(replica, clock, share, votes)
+            *own, votes = tensors[replica * size :][:size]
+            clocks, share = self._apart(own)
+            sums = sum_of_passes(replica, clocks, share, votes)
             sums = context.all_reduce("SUM", sums, cluster.communication)
-            return self._compiled_update(replica, clock, sums, share.indices)
+            return self._compiled_update(replica, clocks, sums, share.indices)
 
         return cluster.strategy.experimental_local_results(cluster.strategy.run(on_replica))
 
-    def _sum_of_passes(self, replica: int, clock: tf.Tensor, share: Share, votes: tf.Tensor) -> tf.Tensor:
-        """The replica's `Results` and its votes, as one vector."""
+    def _apart(self, tensors: Sequence[tf.Tensor]) -> tuple[Tensors, Share]:
+        return list(tensors[: len(self.learners)]), Share(*tensors[len(self.learners) :])
+
+    def _sum_of_passes(self, replica: int, clocks: Tensors, share: Share, votes: tf.Tensor) -> tf.Tensor:
+        """The replica's `Results` for each learner, and its votes, as one vector."""
         assert self.packing
-        joined, (start, now) = self.packing.joined, self._read(replica, clock)
+        read = [learner.read(replica, clock) for learner, clock in zip(self.learners, clocks, strict=True)]
+        starts, times = [start for start, _ in read], [(now.step, now.learning_rate) for _, now in read]
+        joined = self.packing.joined
         count = share.numbers.shape[0] // joined
         by_pass = [count, joined] if joined > 1 else [count]
         batches = [tf.reshape(each, [*by_pass, *each.shape[1:]]) for each in self._micro_batches(share)]
 
         def results_of(index: int | tf.Tensor) -> tf.Tensor:
-            batch = MicroBatch(*(each[index] for each in batches))
-            return self._compiled_pass(start, batch, now.step, now.learning_rate)
+            return self._compiled_pass(starts, MicroBatch(*(each[index] for each in batches)), times)
 
         if self.packing.is_unrolled:
             sums = functools.reduce(tf.add, map(results_of, range(count)))
@@ -138,32 +135,35 @@ class Step:
             _, sums = tf.while_loop(
                 lambda index, _: index < count,
                 lambda index, sums: (index + 1, sums + results_of(index)),
-                (0, tf.zeros(sum(self._passes.sizes))),
+                (0, tf.zeros(sum(self._sizes))),
                 # On a CPU, one small micro-batch leaves threads waiting between its operations.
                 parallel_iterations=1 if self._cluster.has_gpus else 2,
             )
         return tf.concat([sums, votes], 0)
 
-    def _pass(self, start: Start, batch: MicroBatch, step: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
-        if batch.number.shape.rank:
-            return self._passes.over_several(start, batch)
-        return self._passes.over_one(start, batch, Update(step, learning_rate, self._decays))
+    def _pass(self, starts: list[Start], batch: MicroBatch, times: list[tuple[tf.Tensor, tf.Tensor]]) -> tf.Tensor:
+        @functools.cache
+        def taught_by(teacher: object) -> TeacherOutputs:
+            """One pass of a teacher, with the features that any of its students needs."""
+            places = [place for place, each in enumerate(self.learners) if each.store.fixed_teacher is teacher]
+            features = {name: None for place in places for name in self.learners[place].objective.loss.teacher_features}
+            return self.learners[places[0]].passes.teach(starts[places[0]], batch, list(features))
 
-    def _update(self, replica: int, clock: tf.Tensor, sums: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        results = []
+        for learner, start, time in zip(self.learners, starts, times, strict=True):
+            outputs = taught_by(learner.store.fixed_teacher).with_features(learner.objective.loss.teacher_features)
+            if batch.number.shape.rank:
+                results.append(learner.passes.over_several(start, batch, outputs))
+            else:
+                results.append(learner.passes.over_one(start, batch, outputs, Update(*time, learner.decays)))
+        return tf.concat(results, 0)
+
+    def _update(self, replica: int, clocks: Tensors, sums: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         """Returns the sum of the votes."""
-        (start, now), sizes = self._read(replica, clock), self._passes.sizes
-        *results, votes = tf.split(sums, [*sizes, sums.shape[0] - sum(sizes)])
-        state, healthy = self._updater(start.state, start.tables, Results(*results), indices, now)
-        self.store.assign(state, replica)
-        first, this = self._diverged_at.read(replica), self._clocks.read(clock).number + 1
-        self._diverged_at.assign(tf.where(healthy | (first > 0), first, this), replica)
+        *results, votes = tf.split(sums, [*self._sizes, sums.shape[0] - sum(self._sizes)])
+        for learner, clock, own in zip(self.learners, clocks, results, strict=True):
+            learner.update(replica, clock, own, indices)
         return votes
-
-    def _read(self, replica: int, vector: tf.Tensor) -> tuple[Start, Update]:
-        store, clock = self.store, self._clocks.read(vector)
-        state = store.read(replica)
-        start = Start(state, store.read_teacher(state, replica), store.memory.tables(replica), clock.epoch)
-        return start, Update(clock.step, clock.learning_rate, self._decays)
 
     def _micro_batches(self, share: Share) -> MicroBatch:
         """Stacked on the first axis."""

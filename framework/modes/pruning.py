@@ -25,7 +25,7 @@ from ..pruning.cutting import shapes_digest, with_channels
 from ..pruning.groups import Groups
 from ..pruning.search import SearchState
 from ..run.finding import Kind
-from ..run.lifecycle import Job, Runnable, command, run_job
+from ..run.lifecycle import Job, Runnable, command, opened_job
 from ..run.open_run import OpenRun
 from ..storage.checkpoints import Checkpoint, Progress
 from ..storage.identity.code import Code
@@ -34,7 +34,7 @@ from ..storage.identity.record import Identity, automatic_keys, settings_of
 from ..storage.loading import load_stored
 from ..storage.run_folder import RunFolder
 from .search_results import write_results
-from .training import Training
+from .training import train_alone
 
 WARM_UP = f"{PARTIAL_PREFIX}warmup"
 # The keys that a search reads. The others belong to the fine-tuning, and may change without making it another search.
@@ -67,7 +67,8 @@ def prune(
     requested = Experiment(search_config(whole), dataset, accept_code_change=accept_code_change)
     if requested.cluster.size > 1:
         raise InputError("a search runs in one process, on one device. Start it as one task; fine-tuning may use more.")
-    return run_job(Pruning, requested, workdir, source, stop_at_step)
+    with opened_job(Pruning, requested, workdir, source, stop_at_step) as opened:
+        return opened if isinstance(opened, dict) else opened[0].work(opened[1], stop_at_step)
 
 
 def search_config(whole: Config) -> Config:
@@ -204,6 +205,6 @@ def _warmed_up(experiment: Experiment, pruner: Pruner, folder: RunFolder) -> Arr
     """The warm-up is a run of its own within the folder. The search has checked its inputs and its code."""
     if not pruner.warmup_per_class:
         return experiment.student.arrays()
-    run_job(Training, _warm_up(experiment, pruner), folder.path / WARM_UP, checks_inputs=False)
+    train_alone(_warm_up(experiment, pruner), folder.path / WARM_UP, checks_inputs=False)
     warmed = Network(load_stored(folder.path / WARM_UP).model).arrays()
     return dict(zip(experiment.student.arrays(), warmed.values(), strict=True))

@@ -15,6 +15,12 @@ from ..contracts import Tensors
 from .network import Forward, Network
 
 Result = TypeVar("Result")
+_STOCK_CALL = keras.Layer.__call__
+
+
+def without_interception() -> contextlib.AbstractContextManager[Any]:
+    """For a network that runs within `intercepting_calls`, and is none of that block's business."""
+    return mock.patch.object(keras.Layer, "__call__", _STOCK_CALL)
 
 
 @contextlib.contextmanager

@@ -58,6 +58,11 @@ class Network:
         return sum(math.prod(variable.shape) for variable in self._weights)
 
     @property
+    def all_parameters(self) -> int:
+        """With those of frozen layers, and without batch norm's running statistics."""
+        return sum(math.prod(each.shape) for each in self.model.weights if not each.name.startswith("moving_"))
+
+    @property
     def weight_names(self) -> list[str]:
         return [self._names[id(variable)] for variable in self._weights]
 
@@ -91,8 +96,12 @@ class Network:
         precision: str = "float32",
         features: Sequence[str] = (),
         seeds: tf.Tensor | None = None,
+        casts_features: bool = True,
     ) -> Forward:
-        """One pass with `arrays`, ordered as `arrays()`. No variable is read or written."""
+        """One pass with `arrays`, ordered as `arrays()`. No variable is read or written.
+
+        Without `casts_features`, the features are the layers' own outputs, from which the logits follow.
+        """
         variables = [*self._weights, *self._statistics, *self._seeds]
         # tf.unstack would send integers from a GPU to the host.
         values = [*arrays, *(tf.zeros([2]) if seeds is None else seeds[place] for place in range(self.seed_count))]
@@ -115,9 +124,10 @@ class Network:
                 raise InputError(
                     f"the layer of the feature '{name}' does not run, or gives several tensors. Choose another."
                 )
+        found = {name: seen[place] for place, name in enumerate(features)}
         return Forward(
             tf.cast(logits, tf.float32),
-            {name: tf.cast(seen[place], tf.float32) for place, name in enumerate(features)},
+            {name: tf.cast(each, tf.float32) if casts_features else each for name, each in found.items()},
             [tf.cast(given[id(variable)], tf.float32) for variable in self._statistics],
             tf.add_n([tf.zeros([]), *(tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties)]),
         )

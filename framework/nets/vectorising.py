@@ -48,10 +48,10 @@ def survey(function: Callable[[Any], Any], argument: Any) -> Survey:
     return Survey(sum(map(_size_in_bytes, dependent)), next(filter(None, obstacles), ""))
 
 
-def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
+def vectorised(function: Callable[[Any], Any], stacked: Any, stacks_all: bool = False) -> Any:
     """`function` of each entry along the first axis of a nest of tensors. Its `survey` must have found no obstacle.
 
-    The results are stacked too, except for those that do not depend on the argument.
+    The results are stacked too, but those that do not depend on the argument only under `stacks_all`.
     """
     index = tf.compat.v1.placeholder_with_default(0, [])
     start = len(index.graph.get_operations())
@@ -64,7 +64,7 @@ def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
     convert = stacking_converter(
         index, tf.nest.flatten(stacked)[0].shape[0], [index.op, *operations], rules, _is_trusted
     )
-    return tf.nest.map_structure(lambda each: convert(each) if each.op in dependent else each, results)
+    return tf.nest.map_structure(lambda each: convert(each) if stacks_all or each.op in dependent else each, results)
 
 
 def _dependent_on(sources: Iterable[tf.Operation], operations: Sequence[tf.Operation]) -> set[tf.Operation]:

@@ -6,7 +6,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import tensorflow as tf
 
@@ -28,7 +28,10 @@ Runnable = Mapping[str, Any] | Experiment
 
 
 class Job(ABC):
-    """What is done in a run. Making one writes nothing, and raises an InputError for whatever would stop it."""
+    """What is done in a run. Making one writes nothing, and raises an InputError for whatever would stop it.
+
+    Its work calls `run.start`, saves through `run.save`, and ends with `run.finish` unless it stops early.
+    """
 
     kind: ClassVar[Kind]
 
@@ -36,20 +39,20 @@ class Job(ABC):
     def __init__(self, experiment: Experiment, checks_inputs: bool) -> None:
         """The data and the stored networks are checked once, when the run is created."""
 
-    @abstractmethod
-    def work(self, run: OpenRun, stop_at_step: int | None) -> dict[str, Any]:
-        """Calls `run.start`, saves through `run.save`, and ends with `run.finish` unless it stops early."""
+
+SomeJob = TypeVar("SomeJob", bound=Job)
 
 
-def run_job(
-    job_type: type[Job],
+@contextlib.contextmanager
+def opened_job(
+    job_type: type[SomeJob],
     requested: Experiment,
     workdir: str | Path | None,
     source: str | None = None,
     stop_at_step: int | None = None,
     checks_inputs: bool = True,
-) -> dict[str, Any]:
-    """Every worker calls it. The chief alone holds the lock and writes."""
+) -> Iterator[tuple[SomeJob, OpenRun] | dict[str, Any]]:
+    """The job and its locked run, or the summary of one that has finished. Every worker calls it."""
     if requested.settings.time_limit_seconds:
         stopping.limit_time(requested.settings.time_limit_seconds)
     while True:
@@ -57,11 +60,13 @@ def run_job(
         if job is None and not run.changes:
             log.info("%s has already finished.", run.folder.path)
             on_chief(functools.partial(catch_up, requested.trackers, run.folder, run.identity.settings))
-            return on_chief(run.folder.summary)
+            yield on_chief(run.folder.summary)
+            return
         with _locked(run, was_finished=job is None) as is_as_checked:
             if is_as_checked:  # If not, another process has worked here between the check and the lock.
                 opened = OpenRun(run, source)
-                return job.work(opened, stop_at_step) if job else on_chief(opened.accept_as_finished)
+                yield (job, opened) if job else on_chief(opened.accept_as_finished)
+                return
 
 
 @contextlib.contextmanager
@@ -73,13 +78,13 @@ def _locked(run: Run, was_finished: bool) -> Iterator[bool]:
 
 
 def checked_run(
-    job_type: type[Job],
+    job_type: type[SomeJob],
     requested: Experiment,
     workdir: str | Path | None,
     source: str | None,
     stop_at_step: int | None = None,
     checks_inputs: bool = True,
-) -> tuple[Run, Job | None]:
+) -> tuple[Run, SomeJob | None]:
     """The run, and its job unless it has finished."""
     with requested.cluster.together():
         run = find_run(job_type.kind, requested, workdir, source)

@@ -23,8 +23,11 @@ _EVENTS = "events.out.tfevents"
 class Reporter:
     """The chief's. On a resume it first drops what was logged after the checkpoint, so no step appears twice."""
 
-    def __init__(self, folder: RunFolder, progress: Progress, total_steps: int, settings: Mapping[str, Any]) -> None:
-        self._folder, self._total_steps = folder, total_steps
+    def __init__(
+        self, folder: RunFolder, progress: Progress, total_steps: int, settings: Mapping[str, Any], title: str = ""
+    ) -> None:
+        """A `title` tells its lines on the console from those of other runs."""
+        self._folder, self._total_steps, self._title = folder, total_steps, title
         last = {"train": progress.step, "eval": progress.latest["step"] if progress.latest else -1}
         _, size = folder.last_metrics(lambda line: line["step"] <= last.get(line["split"], -1))
         with writing(folder.metrics_file), folder.metrics_file.open("ab") as file:
@@ -36,7 +39,7 @@ class Reporter:
         self._add_event(step=progress.step + 1, session_log={"status": event_pb2.SessionLog.START})
         plain = {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
         self._add_event(step=progress.step, summary=hparams.hparams_pb(plain))
-        self._bar = bar("training", total_steps, "step", progress.step)
+        self._bar = bar(title or "training", total_steps, "step", progress.step)
 
     def advance(self) -> None:
         self._bar.update()
@@ -55,7 +58,7 @@ class Reporter:
         if line["split"] == "train" and shows_bars():
             self._bar.set_postfix_str(f"epoch {line['epoch']:.1f}, loss {line['loss']:.4f}")
         else:
-            log.info("%s", text)
+            log.info("%s", f"{self._title}: {text}" if self._title else text)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

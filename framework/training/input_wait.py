@@ -19,12 +19,16 @@ class InputWait:
         self._since_line = 0.0
         self._waited, self._trained, self._seconds_to_judge = 0.0, 0.0, SECONDS_TO_JUDGE
 
-    def timing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def timing(self, batches: Iterable[Batch], runs: int = 1) -> Iterator[Batch]:
+        """Like the time of training, that of waiting is divided among the `runs` that train together."""
         requested = time.monotonic()
         for batch in batches:
-            self._since_line += time.monotonic() - requested
+            self._since_line += (time.monotonic() - requested) / runs
             yield batch
             requested = time.monotonic()
+
+    def forget(self) -> None:
+        self._since_line = 0.0
 
     def share_of(self, seconds: float) -> float:
         """Of the `seconds` of training since the last call. It warns once if the share stays large."""

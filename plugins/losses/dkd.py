@@ -15,6 +15,7 @@ from framework import (
 )
 
 from ._logits import softened
+from ._warmup import WarmUp
 
 # Far below any logit, yet finite: an infinity would make 0 * inf in the divergence.
 MASKED = -1e30
@@ -29,7 +30,7 @@ def dkd(
     ce_weight: NonNegative = 1.0,
     alpha: NonNegative = 1.0,
     beta: NonNegative = 8.0,
-    warmup_epochs: NonNegative = 20.0,
+    warmup_epochs: NonNegative | None = None,
     standardise: bool = False,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
@@ -41,8 +42,10 @@ def dkd(
         loss = ce_weight * CE + min(e / warmup_epochs, 1) * T^2 * (alpha * KL(b_t || b_s) + beta * KL(q_t || q_s))
 
     Under a mix, both terms are averaged over the two labels by their shares. An unlabelled example's target is the
-    teacher's top class. `standardise` is as in `kd`.
+    teacher's top class. `standardise` is as in `kd`. By default the warm-up is a fifth of the run, and at most
+    20 epochs.
     """
+    warm_up = WarmUp(plan, warmup_epochs)
 
     def split(logits: tf.Tensor, is_target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The logits of b and of q."""
@@ -62,8 +65,8 @@ def dkd(
             student_b, student_q = split(own, is_target)
             tckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_b, student_b), 1)
             nckd += share * temperature**2 * tf.reduce_mean(divergence(teacher_q, student_q), 1)
-        ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0
+        ramp = warm_up(batch.epoch)
         ce = label_loss(batch, label_smoothing)
         return {"loss": ce_weight * ce + ramp * (alpha * tckd + beta * nckd), "ce": ce, "tckd": tckd, "nckd": nckd}
 
-    return Loss(terms)
+    return Loss(terms, objections=warm_up.objections)

@@ -9,6 +9,7 @@ from framework import (
     LossInputs,
     Network,
     NonNegative,
+    Plan,
     Teacher,
     label_loss,
     pooled_to,
@@ -16,6 +17,7 @@ from framework import (
 )
 
 from ._adapters import batch_norm, pytorch_defaults
+from ._warmup import WarmUp
 
 MAX_FUSED_CHANNELS = 512
 GRIDS = (4, 2, 1)
@@ -25,12 +27,13 @@ GRIDS = (4, 2, 1)
 def review_kd(
     student: Network,
     teacher: Teacher,
+    plan: Plan,
     *,
     features: tuple[str, ...] = ("stage1", "stage2", "stage3", "pool"),
     teacher_features: tuple[str, ...] = (),
     ce_weight: NonNegative = 1.0,
     review_weight: NonNegative = 5.0,
-    warmup_epochs: NonNegative = 20.0,
+    warmup_epochs: NonNegative | None = None,
     label_smoothing: Fraction = 0.0,
 ) -> Loss:
     """Knowledge review: each of the teacher's stages teaches the student's stage and, through fusion, all deeper ones.
@@ -43,7 +46,9 @@ def review_kd(
         loss = ce_weight * CE + review_weight * min(e / warmup_epochs, 1) * sum_features H
 
     `teacher_features` defaults to the same layers, before their activations. Each teacher has its own modules.
+    By default the warm-up is a fifth of the run, and at most 20 epochs.
     """
+    warm_up = WarmUp(plan, warmup_epochs)
     theirs = teacher_features or tuple(f"{name}:preactivation" for name in features)
     if not features or len(theirs) != len(features):
         raise InputError("loss.features and loss.teacher_features must pair up. List as many names in each.")
@@ -61,11 +66,12 @@ def review_kd(
             targets = (as_maps(batch.teacher.features[name][number]) for name in theirs)
             errors += [_pyramid_error(own - target) for own, target in zip(reviewed, targets, strict=True)]
         review = tf.reduce_mean(tf.reshape(tf.add_n(errors), batch.logits.shape[:2]), 1) / teacher.count
-        ramp = tf.minimum((tf.floor(batch.epoch) + 1) / warmup_epochs, 1.0) if warmup_epochs else 1.0
+        ramp = warm_up(batch.epoch)
         ce = label_loss(batch, label_smoothing)
         return {"loss": ce_weight * ce + review_weight * ramp * review, "ce": ce, "review": review}
 
-    return Loss(terms, features, theirs, modules={f"review{number}": each for number, each in enumerate(reviewers)})
+    modules = {f"review{number}": each for number, each in enumerate(reviewers)}
+    return Loss(terms, features, theirs, modules=modules, objections=warm_up.objections)
 
 
 def _as_map(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -45,6 +45,7 @@ def weighted_sum(
         student_features=list(dict.fromkeys([*first.student_features, *second.student_features])),
         teacher_features=list(dict.fromkeys([*first.teacher_features, *second.teacher_features])),
         classifiers=[f"{part}.{name}" for part, loss in parts.items() for name in loss.classifiers],
+        objections=[*first.objections, *second.objections],
         labels_only=first.labels_only and second.labels_only,
         **{field: joined(field) for field in ("weights", "modules", "statistics", "memory")},
     )

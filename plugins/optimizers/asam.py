@@ -11,7 +11,7 @@ from ._vectors import length, plus
 BIAS = re.compile(r"(bias|beta)[^/]*$")
 
 
-@register("optimizer")
+@register("optimizer", sharpness_aware=True)
 def asam(
     weight_names: list[str],
     *,

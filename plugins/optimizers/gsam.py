@@ -8,7 +8,7 @@ from ._vectors import across, length, plus
 MAX_RATES_SAMPLED = 1_000_000
 
 
-@register("optimizer")
+@register("optimizer", sharpness_aware=True)
 def gsam(
     plan: Plan,
     schedule: Schedule,

@@ -9,7 +9,7 @@ from framework import Count, GradientAt, InputError, NonNegative, Optimizer, Sec
 from ._vectors import across, length, plus
 
 
-@register("optimizer")
+@register("optimizer", sharpness_aware=True)
 def look_sam(
     *,
     rho: NonNegative = 0.05,

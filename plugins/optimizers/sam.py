@@ -6,7 +6,7 @@ from framework import GradientAt, NonNegative, Optimizer, Section, Tensors, regi
 from ._vectors import length
 
 
-@register("optimizer")
+@register("optimizer", sharpness_aware=True)
 def sam(*, rho: NonNegative = 0.05, base: Annotated[Optimizer, Section("optimizer", "nesterov")]) -> Optimizer:
     """Sharpness-aware minimisation: the base optimizer gets the gradient at a nearby point of higher loss.
 

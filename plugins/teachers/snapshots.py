@@ -83,6 +83,10 @@ class Snapshots(StoredLogits):
         with self._experiment.cluster.together():
             self.bank = Bank(self._bank.folder / BANK_FILE, self._experiment.dataset)
 
+    def test_accuracy(self) -> float | None:
+        """Of the teacher's run at its end."""
+        return self._run.summary()["final"].get("accuracy") if self._run.summary_file.is_file() else None
+
     def _build(self) -> None:
         """Training and making a bank both resume, so they work beside the bank's entry, which takes the result."""
         if not on_chief(self._has_made_bank):

@@ -76,7 +76,7 @@ def test_ten_steps_of_sgd_follow_pytorchs(name):
 def test_dropout_and_stochastic_depth_are_kept():
     model = framework.load_network(stored("noisy"))
     found = [(each.rate, each.noise_shape) for each in model.layers if isinstance(each, keras.layers.Dropout)]
-    whole_images, whole_channels = (None, 1, 1, 1), (None, 1, 1, 4)
+    whole_images, whole_channels = (None, 1, 1, 1), (None, 1, 1, None)
     assert [rate for rate, _ in found] == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
     assert [shape and tuple(shape) for _, shape in found] == [*[whole_images] * 3, whole_channels, None, None]
 
@@ -90,7 +90,7 @@ def test_a_model_with_other_randomness_can_teach_but_is_not_fine_tuned():
 
 def test_another_gradient_than_pytorchs_rules_fine_tuning_out():
     graph, arrays = traced("mobile")
-    graph["gradient_norms"]["fc.weight"] *= 1.2
+    graph["gradient_norms"]["wrapped.fc.weight"] *= 1.2
     assert "fc.weight" in converted(graph, arrays, "mobile").untrainable
 
 

@@ -41,11 +41,11 @@ def asked(monkeypatch):
     return found
 
 
-def without_labels(*splits):
+def without_labels():
     section = folders(CLASSES, each=40)
-    for file in [file for split in splits for file in Path("images", split).rglob("*.png")]:
-        file.rename(Path("images", split, file.name))
-    for folder in [folder for split in splits for folder in Path("images", split).iterdir() if folder.is_dir()]:
+    for folder in list(Path("images/train").iterdir()):
+        for file in list(folder.iterdir()):
+            file.rename(folder.parent / file.name)
         folder.rmdir()
     return section
 
@@ -55,7 +55,7 @@ def taught(dataset, **options):
 
 
 def test_without_training_labels_the_prompts_teach(asked):
-    summary = framework.train(taught(without_labels("train")) | {"evaluators": ["agreement"]}, "run")
+    summary = framework.train(taught(without_labels()) | {"evaluators": ["agreement"]}, "run")
     assert summary["final"]["accuracy"] == summary["final"]["teacher_accuracy"] == 1
     assert asked[0][0] == ["a photo of a ant.", "a photo of ant.", "a close-up photo of the ant."]
 
@@ -73,7 +73,7 @@ def test_other_prompts_are_another_run(asked):
 
 
 def test_without_any_label_the_score_is_called_agreement(asked):
-    section = without_labels("train") | {"data_dir": "images/train", "class_names": NAMES[:4]}
+    section = without_labels() | {"data_dir": "images/train", "class_names": NAMES[:4]}
     final = framework.train(taught(section), "runs/student")["final"]
     assert final["agreement"] == 1 and "accuracy" not in final
     table = tool("report", "runs")

@@ -230,7 +230,8 @@ def test_a_sample_that_is_too_small_to_decide_leaves_it_to_the_outputs(notes):
 
 @both_formats
 def test_int8_weights_make_the_file_much_smaller_and_keep_the_classes(ending):
-    model = nearest_colour(features=4096)
+    small, wide = nearest_colour(features=256), keras.layers.Dense(256, kernel_initializer="identity")
+    model = keras.Model(small.input, small.layers[-1](wide(small.get_layer("pool").output)))
     network, facts = exported(stored(model), ending)
     data, share = quantised(network, examples_for(facts), max_drop=1, weights_only=True)
     test = np.load("data.npz")

@@ -7,10 +7,16 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 
 import framework
-from tests.support import ROOT, command, config_flag, finish, put_file, refused, small, start, tiny, wait_until
-from tools.sweeps import local, planning, status
+from tests.support import ROOT, command, config_flag, finish, put_file, refused, small, start, tiny, tool, wait_until
+from tools.sweeps import local, status
+from tools.sweeps.arms import list_arms
+from tools.sweeps.jobs import Job, jobs_for
 from tools.sweeps.manifest import Run
-from tools.sweeps.planning import list_arms
+from tools.sweeps.planning import Planner
+
+
+def validated_runs(spec, arms, seeds, root):
+    return Planner(spec, arms, root).all_runs(seeds)
 
 
 def sweep(*flags, status=0):
@@ -41,22 +47,24 @@ def test_a_sweep_is_stopped_resumed_and_outlives_a_failed_run():
 
 def test_a_waiting_run_refuses_settings_that_an_edit_has_changed_since_its_sweep_began():
     spec = config_flag(tiny(epochs=1)).removeprefix("--config=")
-    run = planning.validated_runs(spec, {"default": {}}, 2, Path("sweep"))[1]
+    run = validated_runs(spec, {"default": {}}, 2, Path("sweep"))[1]
     config_flag(tiny(epochs=1, weight_decay=0.125))
-    assert "other settings" in command(*run.flags, f"--workdir={run.folder.path}", status=2).stderr
+    order = Job((run,)).command()[-1]
+    with refused("other settings"):
+        tool("tools.sweeps.worker", order)
     assert run.state() == "pending"
     config_flag(tiny(epochs=1, log_every_steps=7))
-    command(*run.flags, f"--workdir={run.folder.path}")
+    tool("tools.sweeps.worker", order)
     assert run.state() == "finished"
 
 
 def test_the_grid_crosses_named_arms_and_keeps_lists_whole():
     spec = str(ROOT / "experiments" / "cifar_ablation.py")
-    arms = planning.list_arms(spec, ["schedule.decay_points=(0.3,0.6),[0.5]"], ["kd_no_mask", "ce"], {"epochs": "1"})
+    arms = list_arms(spec, ["schedule.decay_points=(0.3,0.6),[0.5]"], ["kd_no_mask", "ce"], {"epochs": "1"})
     assert len(arms) == 4
     expected = {"views": "2", "loss.mask": "False", "schedule.decay_points": "(0.3,0.6)", "epochs": "1"}
     assert arms["kd_no_mask schedule.decay_points=(0.3,0.6)"] == expected
-    assert list(planning.list_arms(spec, ["init_from=,a"], ["ce"], {})) == ["ce init_from=", "ce init_from=a"]
+    assert list(list_arms(spec, ["init_from=,a"], ["ce"], {})) == ["ce init_from=", "ce init_from=a"]
 
 
 @pytest.mark.parametrize(
@@ -72,16 +80,29 @@ def test_the_grid_crosses_named_arms_and_keeps_lists_whole():
 def test_every_arm_is_validated_before_any_starts(varied, message):
     spec = config_flag(tiny()).removeprefix("--config=")
     with refused(message):
-        planning.validated_runs(spec, planning.list_arms(spec, varied, [], {}), 2, Path("sweep"))
+        validated_runs(spec, list_arms(spec, varied, [], {}), 2, Path("sweep"))
     assert not Path("sweep").exists()
 
 
 def test_any_name_gets_its_own_folder_inside_the_sweep():
     spec = config_flag(tiny(seed=4)).removeprefix("--config=")
-    runs = planning.validated_runs(spec, dict.fromkeys(["../x", "..", "a/b", "a_b", "A_b"], {}), 2, Path("sweep"))  # noqa: RUF024
+    runs = validated_runs(spec, dict.fromkeys(["../x", "..", "a/b", "a_b", "A_b"], {}), 2, Path("sweep"))  # noqa: RUF024
     assert [run.seed for run in runs] == [4] * 5 + [5] * 5
     assert len({str(run.folder.path).lower() for run in runs}) == 10
     assert all(run.folder.path.resolve().parent.parent == Path("sweep").resolve() for run in runs)
+
+
+def test_runs_with_the_same_batches_form_a_job_and_keep_their_company_after_one_has_finished():
+    spec = config_flag(tiny(epochs=1)).removeprefix("--config=")
+    runs = validated_runs(spec, list_arms(spec, ["batch_size=16,8", "weight_decay=0,1,2"], [], {}), 2, Path("sweep"))
+
+    def groups():
+        return ["".join(run.arm[-1] for run in job.runs) for job in jobs_for(runs, together=2)]
+
+    assert groups() == ["01", "2"] * 4
+    assert all(len({(run.seed, run.arm[:13]) for run in job.runs}) == 1 for job in jobs_for(runs, together=9))
+    tool("tools.sweeps.worker", Job((runs[0],)).command()[-1])
+    assert groups() == ["1", "2"] + ["01", "2"] * 3
 
 
 def test_gpus_are_shared_out():
@@ -104,7 +125,7 @@ def test_a_varied_option_crosses_only_with_the_plugins_that_have_it():
     assert len(arms) == 4 and arms["optimizer.name=sam optimizer.momentum=0.5"]["optimizer.base.momentum"] == "0.5"
     arms = list_arms(spec, ["optimizer.name=nesterov,sam", "optimizer.roh=0.05,0.1"], [], {})
     with refused("optimizer.roh is not an option"):
-        planning.validated_runs(spec, arms, 1, Path("sweep"))
+        validated_runs(spec, arms, 1, Path("sweep"))
 
 
 def test_the_status_counts_runs_and_estimates_the_time_from_their_steps(monkeypatch, notes):

@@ -15,18 +15,23 @@ from .turns import Gate
 
 
 def whole_run(spec: dict[str, Any], gate: Gate) -> None:
-    """A log line ends each turn, so the device is idle when the loop asks for the next turn's first batch."""
-    constant = {"name": "constant", "learning_rate": 0.01}
-    experiment = framework.Experiment(spec["config"] | {"schedule": constant, "log_every_steps": gate.steps})
-    between = experiment.batches.between
+    """A log line ends each turn, so the device is idle when the loop asks for the next turn's first batch.
 
-    def gated(first_step: int, last_step: int) -> Iterator[Any]:
-        for step, shares in enumerate(between(first_step, last_step), first_step):
+    With `arms`, which are changes to the config, several runs train together.
+    """
+    config = spec["config"] | {"schedule": {"name": "constant", "learning_rate": 0.01}, "log_every_steps": gate.steps}
+    experiments = [framework.Experiment(config | arm) for arm in spec.get("arms", [{}])]
+    runs = {f"{spec['workdir']}/{place}": each for place, each in enumerate(experiments)}
+    batches = type(experiments[0].batches)
+    between = batches.between
+
+    def gated(own: Any, first_step: int, last_step: int) -> Iterator[Any]:
+        for step, shares in enumerate(between(own, first_step, last_step), first_step):
             yield shares
             gate(step + 1)
 
-    with mock.patch.object(experiment.batches, "between", gated):
-        framework.train(experiment, spec["workdir"])
+    with mock.patch.object(batches, "between", gated):
+        framework.train_together(runs)
 
 
 def bare_step(spec: dict[str, Any], gate: Gate) -> None:
@@ -34,7 +39,7 @@ def bare_step(spec: dict[str, Any], gate: Gate) -> None:
     step, batch = experiment.make_step(), experiment.batches.at(0)
     for number in itertools.count():
         if number % gate.steps == 0:
-            step.diverged_at()  # Waits for the device.
+            step.wait()
         gate(number)
         step(batch, number)
 

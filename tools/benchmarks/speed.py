@@ -163,7 +163,7 @@ def replay(options: Options) -> None:
     config = inputs.cifar_config(inputs.random_cifar(options.scratch / "cifar", test_examples=10))
     # No epoch ends within a turn, and the store is small.
     config["train_examples"] = 128 * options.steps * (options.rounds + WARM_UP_TURNS + 1)
-    in_own_process(_save_model, config | {"model": {"name": "resnet", "depth": 56}}, options.scratch / "teacher.keras")
+    in_own_process(save_model, config | {"model": {"name": "resnet", "depth": 56}}, options.scratch / "teacher.keras")
     teacher = {"sources": str(options.scratch / "teacher.keras"), "scan": False}
     contenders = {
         "replay": ours(options, config | {"loss": "kd", "teacher": teacher | {"name": "replay", "count": 1}}),
@@ -177,7 +177,7 @@ def replay(options: Options) -> None:
     race(options, contenders, ratios)
 
 
-def _save_model(config: dict[str, Any], path: Path) -> None:
+def save_model(config: dict[str, Any], path: Path) -> None:
     framework.Experiment(config).student.model.save(path)
 
 

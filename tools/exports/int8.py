@@ -79,7 +79,7 @@ def _judge(network: Format, data: bytes, examples: Examples, max_drop: float) ->
     else:
         log.info("No labelled validation image is new to the network, so it is judged by the change in its outputs.")
     log.info("On %s, the logits' error is %.2f%% of their variance.", sample.title, error)
-    if error > max_drop:
+    if min(error, 100) > max_drop:
         raise InputError(
             f"the logits' error is {error:.2f}% of their variance on {sample.title}, also with the most sensitive "
             f"layers in float, and --max_drop={max_drop:g} allows {max_drop:g}%. {REMEDY}"

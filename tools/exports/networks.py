@@ -1,6 +1,5 @@
 """From a Keras model to a file that has been checked in its runtime."""
 
-import math
 from typing import Any
 
 import keras
@@ -44,8 +43,7 @@ def facts_of(stored: StoredNetwork) -> dict[str, Any]:
         "image_size": list(size),
         "channels": channels,
         "outputs": outputs,
-        # Frozen weights count too.
-        "parameters": sum(math.prod(each.shape) for each in model.weights if not each.name.startswith("moving_")),
+        "parameters": framework.Network(model).all_parameters,
         "macs": macs,
         "precision": "float32",
     }

@@ -1,21 +1,24 @@
-"""Finding runs, and grouping them into arms: runs whose identities differ in the seed alone."""
+"""The arms of a report: found, named, reduced to their best settings, and chosen."""
 
 import collections
 import os
-from collections.abc import Collection, Iterator
+import re
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from framework import InputError, RunFolder, digest, log, suggest
 
-from ..sweeps.manifest import read_manifest
+from ..sweeps.scores import ranking_evaluation, validates, validation_score
+from .finding import Found, find_runs
+from .grouping import inputs_of, keys_of_arms, read_identity
 
 MARKS = {
-    "code changed": "A run marked 'code changed' went on under --accept_code_change.",
+    "code changed": "A run marked 'code changed' was resumed with --accept_code_change.",
     "trained wrongly": "A run marked 'trained wrongly' misread a stored network under an earlier release.",
 }
-OF_THE_SEED = ("the initial state", "the order of the examples")
 # These mostly follow from settings, which name an arm better.
 _DERIVED = ("rows", "class_names", "layer_names", "initializers", "frozen_layers", "teacher_order")
 
@@ -36,47 +39,74 @@ class Arm:
     others: list[str] = field(default_factory=list)
     # What a reader must know of its runs, once for each run that it holds for.
     marks: list[str] = field(default_factory=list)
+    # The first of its runs.
+    origin: Found | None = None
+    folders: list[Path] = field(default_factory=list)
+    # If it is the best of several settings: its own, each as KEY=VALUE, and how many were tried.
+    setting: list[str] = field(default_factory=list)
+    trials: int | None = None
 
 
 def collect_searches(roots: list[Path]) -> list[RunFolder]:
-    return [folder for folder, _, _ in _found(roots).values() if folder.is_search]
+    return [run.folder for run in find_runs(roots) if run.folder.is_search]
 
 
-def collect_arms(roots: list[Path]) -> list[Arm]:
-    found = {path: run for path, run in _found(roots).items() if not run[0].is_search}
-    started = [run for run in found.values() if run[0].config_file.is_file()]
-    not_started = [(name, state) for folder, name, state in found.values() if not folder.config_file.is_file()]
-    arms: dict[str, Arm] = {}
-    records = {folder: _read_identity(folder) for folder, _, _ in started}
-    keys = _keys_of_arms(records)
-    for folder, name, state in started:
-        record = records[folder]
-        identity = record["settings"] | {what: f"#{value[:8]}" for what, value in _inputs(record).items() if value}
-        seed = identity.pop("seed")
-        arm = arms.setdefault(keys[folder], Arm(identity, name, key=keys[folder], files=record["files"]))
-        arm.name = arm.name or name
+def collect_arms(roots: list[Path], best_over: Sequence[str] = ()) -> list[Arm]:
+    """Of arms that differ only in what a sweep has tuned, or in the keys `best_over`, only the best is kept."""
+    found = [run for run in find_runs(roots) if not run.folder.is_search]
+    records = {run.folder: read_identity(run.folder) for run in found if run.folder.config_file.is_file()}
+    inputs = inputs_of(records)
+    keys, by_key = keys_of_arms(records, inputs), dict[str, Arm]()
+    for run in (run for run in found if run.folder in records):
+        folder, record = run.folder, records[run.folder]
+        identity = record["settings"] | {what: f"#{value[:8]}" for what, value in inputs[folder].items() if value}
+        seed, key = identity.pop("seed"), keys[folder]
+        arm = by_key.setdefault(key, Arm(identity, key=key, files=record["files"]))
+        if not arm.name:
+            arm.name, arm.origin = run.arm, run
         arm.marks += marks_of(record)
-        if state != "finished":
-            arm.others.append(state)
+        arm.folders.append(folder.path)
+        if run.state != "finished":
+            arm.others.append(run.state)
         elif arm.finished.setdefault(seed, folder) != folder:
             log.warning("%s repeats %s with the same seed, so it is left out.", folder.path, arm.finished[seed].path)
-    for name, state in not_started:
-        arm = next((arm for arm in arms.values() if arm.name == name), None) or arms.setdefault(name, Arm({}, name))
-        arm.others.append(state)
-    _name(list(arms.values()))
-    return list(arms.values())
+    arms = list(by_key.values())
+    for run in (run for run in found if run.folder not in records):
+        same = [arm for arm in arms if arm.origin and (arm.name, arm.origin.setting) == (run.arm, run.setting)]
+        if not same:
+            arms.append(Arm({}, run.arm, origin=run))
+        (same or arms[-1:])[0].others.append(run.state)
+    arms = _best_over(best_over, _best_of_tuned(arms))
+    _name(arms, roots)
+    return arms
 
 
 def choose_baseline(arms: list[Arm], wanted: str | None) -> Arm:
     """By default the first arm that has a result."""
     if wanted is None:
         return next((arm for arm in arms if arm.finished), arms[0])
+    return _matching(arms, wanted, "--baseline")
+
+
+def chosen_rows(arms: list[Arm], rows: Sequence[str]) -> list[tuple[Arm, str]]:
+    """Each of `rows` is an arm, and optionally " as " and a new name."""
+    chosen = []
+    for row in rows:
+        wanted, _, name = (row, "", "") if any(arm.name == row for arm in arms) else row.partition(" as ")
+        arm = _matching(arms, wanted.strip(), "--row")
+        chosen.append((arm, name.strip() or arm.name))
+    if len({id(arm) for arm, _ in chosen}) < len(chosen):
+        raise InputError("--row names an arm twice. Give each once.")
+    return chosen
+
+
+def _matching(arms: list[Arm], wanted: str, flag: str) -> Arm:
     parts = set(wanted.lower().split())
     matches = [arm for arm in arms if arm.name == wanted] or [
         arm for arm in arms if parts <= {text.lower() for text in arm.differences}
     ]
     if len(matches) != 1:
-        raise InputError(f"--baseline={wanted} fits {len(matches)} arms. {suggest(wanted, (arm.name for arm in arms))}")
+        raise InputError(f"{flag}={wanted} fits {len(matches)} arms. {suggest(wanted, (arm.name for arm in arms))}")
     return matches[0]
 
 
@@ -84,81 +114,60 @@ def marks_of(record: dict[str, Any]) -> list[str]:
     return ["code changed"] * bool(record["accepted_code_changes"]) + ["trained wrongly"] * bool(record["flaws"])
 
 
-def _inputs(record: dict[str, Any]) -> dict[str, str]:
-    """The fingerprints that do not follow the seed."""
-    settings = record["settings"]
-    labels_follow = (settings.get("labels_per_class") or settings.get("label_noise")) and settings["label_seed"] is None
-    return record["fingerprints"] | ({"teacher_order": ""} if labels_follow else {})
+def _best_of_tuned(arms: list[Arm]) -> list[Arm]:
+    groups = collections.defaultdict[object, list[Arm]](list)
+    for arm in arms:
+        assert arm.origin
+        arm.setting = list(map("=".join, arm.origin.setting))
+        groups[(arm.origin.sweep, arm.name) if arm.setting else id(arm)].append(arm)
+    return [_best(group) if group[0].setting else group[0] for group in groups.values()]
 
 
-def _keys_of_arms(records: dict[RunFolder, dict[str, Any]]) -> dict[RunFolder, str]:
-    """An arm's runs have the same settings, inputs and operations, and the same tables unless those follow the seed."""
-    alike: dict[str, dict[RunFolder, dict[str, Any]]] = collections.defaultdict(dict)
-    for folder, record in records.items():
-        operations = {part: own for part, (own, _, _) in record["code"].items()}
-        accepted = [each["changed"] for each in record["accepted_code_changes"] if not each["step"]]
-        alike[digest(record["settings"] | {"seed": None}, _inputs(record), operations, accepted)][folder] = record
-    keys = {}
-    for key, runs in alike.items():
-        fixed = [part for part in sorted(next(iter(runs.values()))["code"]) if not _follows_seed(part, runs.values())]
-        for folder, record in runs.items():
-            keys[folder] = digest(key, [_tables(record, part) for part in fixed])
-    return keys
+def _best_over(keys: Sequence[str], arms: list[Arm]) -> list[Arm]:
+    known = {key for arm in arms for key in arm.identity}
+    if unknown := [key for key in keys if key not in known]:
+        raise InputError(f"--best_over: no run has the setting {unknown[0]}. {suggest(unknown[0], known)}")
+    groups = collections.defaultdict[object, list[Arm]](list)
+    for arm in arms:
+        own = [f"{key}={_as_text(arm.identity[key])}" for key in keys if key in arm.identity]
+        arm.setting = list(dict.fromkeys([*own, *arm.setting]))
+        arm.name = " ".join(part for part in arm.name.split(" ") if part.partition("=")[0] not in keys)
+        groups[digest({key: each for key, each in arm.identity.items() if key not in keys}) if own else id(arm)].append(
+            arm
+        )
+    return [_best(group) if isinstance(key, str) else group[0] for key, group in groups.items()]
 
 
-def _follows_seed(part: str, records: Collection[dict[str, Any]]) -> bool:
-    """Whether this part's tables, such as its random keys or initial weights, differ only because the seeds do."""
-    is_given = part == "the initial state" and all(
-        each["settings"].get("model.name") == "in_memory" for each in records
-    )
-    if part.endswith(OF_THE_SEED) and not is_given:
-        return True
-    pairs = {(record["settings"]["seed"], _tables(record, part)) for record in records}
-    seeds, tables = map(set, zip(*pairs, strict=True))
-    has_floats = any(floats for _, _, floats in (record["code"][part] for record in records))
-    may_be_edited = has_floats and len({digest(record["files"]) for record in records}) > 1
-    return len(pairs) == len(seeds) == len(tables) and not may_be_edited
+def _best(settings: list[Arm]) -> Arm:
+    """By the validation scores of the seeds that all the finished settings have."""
+    if len({tuple(arm.setting) for arm in settings}) < len(settings):
+        raise InputError(
+            "two arms have the same setting and different code or data, so none is the best. Report them apart."
+        )
+    finished, best = [arm for arm in settings if arm.finished], settings[0]
+    if finished:
+        seeds = set.intersection(*(set(arm.finished) for arm in finished))
+        evaluations = {arm.key: [ranking_evaluation(arm.finished[seed]) for seed in seeds] for arm in finished}
+        if not seeds or not all(validates(each) for own in evaluations.values() for each in own):
+            raise InputError(
+                "the best setting is chosen on the validation split, never on the test split, so all settings need one "
+                "and a seed in common. Train them with --config.holdout=0.1."
+            )
+        best = max(finished, key=lambda arm: statistics.mean(map(validation_score, evaluations[arm.key])))
+    best.trials = sum(arm.trials or 1 for arm in settings if arm.identity)
+    return best
 
 
-def _tables(record: dict[str, Any], part: str) -> str:
-    """To a few digits, since processors round tables of floats differently."""
-    _, integers, floats = record["code"][part]
-    return digest(integers, [f"{projection / (norm or 1):z.3f} {norm:.3g}" for norm, projection in floats])
+def _name_of_folders(folders: list[Path], roots: list[Path]) -> str:
+    """What their paths below the roots have in common, without a seed's number or a default folder's hash."""
+    top = Path(os.path.commonpath([root.absolute() for root in roots]))
+    top = top.parent if any(folder.absolute() == top for folder in folders) else top
+    paths = [re.sub(r"-[0-9a-f]{8}$", "", str(folder.absolute().relative_to(top))) for folder in folders]
+    shared = os.path.commonprefix(paths)  # noqa: RUF071
+    return re.sub(r"[/_.=-]*(seed[_=-]?\d*)?$", "", re.sub(r"\d+$", "", shared) if len(set(paths)) > 1 else shared)
 
 
-def _read_identity(folder: RunFolder) -> dict[str, Any]:
-    folder.config()  # Refuses a format that this release does not know.
-    record = folder.identity()
-    if not isinstance(record["settings"].get("seed"), int):
-        raise InputError(f"{folder.identity_file} has no seed, so it is damaged. Restore it from a copy.")
-    return record
-
-
-def _found(roots: list[Path]) -> dict[Path, tuple[RunFolder, str, str]]:
-    found = {folder.path.resolve(): (folder, name, state) for root in roots for folder, name, state in _find_runs(root)}
-    if not found:
-        raise InputError(f"there is no run in {', '.join(map(str, roots))}. Give run folders, or folders of them.")
-    return found
-
-
-def _find_runs(root: Path) -> Iterator[tuple[RunFolder, str, str]]:
-    """Each run with its arm's name, if a sweep gave it one, and its state."""
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Give run folders, or folders of them.")
-    planned, visited = set(), set()
-    for current, subfolders, _ in os.walk(root, followlinks=True):
-        folder = RunFolder(Path(current))
-        is_run = folder.config_file.is_file() and folder.identity_file.is_file()
-        subfolders[:] = [] if is_run or folder.path.resolve() in visited else sorted(subfolders)
-        visited.add(folder.path.resolve())
-        for run in read_manifest(folder.path):
-            planned.add(run.folder)
-            yield run.folder, run.arm, run.state()
-        if is_run and folder not in planned:
-            yield folder, "", folder.status()
-
-
-def _name(arms: list[Arm]) -> None:
+def _name(arms: list[Arm], roots: list[Path]) -> None:
     started = [arm for arm in arms if arm.identity]
     for key in sorted({key for arm in started for key in arm.identity} - set(_DERIVED)):
         # An absent section is a difference. An absent option is not: its plugin's name already shows that.
@@ -169,10 +178,13 @@ def _name(arms: list[Arm]) -> None:
             for arm, value in zip(holders, values, strict=True):
                 arm.differences.append(f"{key}={value}")
     _tell_code_apart(started)
+    for arm in started:
+        arm.name = arm.name or ("" if arm.origin and arm.origin.sweep else _name_of_folders(arm.folders, roots))
     names = [arm.name for arm in arms]
     for arm in started:
         if not arm.name or names.count(arm.name) > 1:
-            arm.name = " ".join(filter(None, [arm.name, *arm.differences])) or "all runs"
+            differences = [text for text in arm.differences if text not in arm.setting]
+            arm.name = " ".join(filter(None, [arm.name, *differences])) or "all runs"
     # What is left is told apart by the whole identity.
     names = [arm.name for arm in arms]
     for arm in started:

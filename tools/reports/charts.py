@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 330, 52, 14, 12, 40
-MAX_POINTS = 400
+MAX_POINTS, LINE = 400, 18
+SVG_START = '<svg xmlns="http://www.w3.org/2000/svg" class="stillhouse"'
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#444444")
 DASHES = ("none", "6 3", "2 3")
@@ -34,15 +35,41 @@ def over_seeds(runs: list[dict[float, float]]) -> np.ndarray:
         for epoch, value in run.items():
             by_epoch[epoch].append(value)
     most = max(map(len, by_epoch.values()), default=0)
-    rows = np.array([(at, sum(ys) / most, min(ys), max(ys)) for at, ys in sorted(by_epoch.items()) if len(ys) == most])
+    return np.array([(at, sum(ys) / most, min(ys), max(ys)) for at, ys in sorted(by_epoch.items()) if len(ys) == most])
+
+
+def thinned(rows: np.ndarray) -> np.ndarray:
+    """Averaged over stretches, if there are too many to draw."""
     if len(rows) <= MAX_POINTS:
         return rows
     return np.array([stretch.mean(0) for stretch in np.array_split(rows, MAX_POINTS)])
 
 
 def chart(title: str, curves: list[Curve], across: str = "epoch", start: float | None = 0) -> str:
-    """The axis `across` begins at `start`, or else near the first value."""
-    title, points = html.escape(title), np.concatenate([curve.points for curve in curves])
+    """For a page. The axis `across` begins at `start`, or else near the first value."""
+    title, drawing = html.escape(title), _drawing(curves, across, start)
+    picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">{drawing}</svg>'
+    return f"<figure><figcaption>{title}</figcaption>{picture}</figure>"
+
+
+def chart_file(title: str, curves: list[Curve]) -> str:
+    """An SVG file that stands alone, with the title along its axis and a legend below."""
+    height = HEIGHT + LINE * (len(curves) + 1)
+    parts = [
+        f'<text transform="translate(-6 {HEIGHT / 2}) rotate(-90)" text-anchor="middle">{html.escape(title)}</text>'
+    ]
+    for place, curve in enumerate(curves, 1):
+        y = HEIGHT + LINE * place
+        parts.append(f'<path d="M{LEFT} {y - 4}h28" {stroke(curve.style)}/>')
+        parts.append(f'<text x="{LEFT + 36}" y="{y}">{html.escape(" ".join(curve.name.split()))}</text>')
+    return (
+        f'{SVG_START} width="{WIDTH + LINE}" height="{height}" viewBox="{-LINE} 0 {WIDTH + LINE} {height}" '
+        f'font-family="sans-serif" font-size="12">{_drawing(curves, "epoch", 0)}{"".join(parts)}</svg>\n'
+    )
+
+
+def _drawing(curves: list[Curve], across: str, start: float | None) -> str:
+    points = np.concatenate([curve.points for curve in curves])
     x_ticks, y_ticks = (
         _ticks(points[:, 0].min() if start is None else start, points[:, 0].max()),
         _ticks(points[:, 2].min(), points[:, 3].max()),
@@ -69,8 +96,7 @@ def chart(title: str, curves: list[Curve], across: str = "epoch", start: float |
             f'opacity="0.15"/><polyline points="{outline(curve.points[:, :2])}" fill="none" {stroke(curve.style)}/>'
             f'<circle cx="{last_x}" cy="{last_y}" r="3" fill="{colour}"/></g>'
         )
-    picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{title}</figcaption>{picture}</figure>"
+    return "".join(parts)
 
 
 def _ticks(low: float, high: float) -> np.ndarray:

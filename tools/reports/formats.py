@@ -8,7 +8,8 @@ import re
 
 from .table import Grid, Row, Table
 
-HEADINGS = ("Arm", "Seeds", "Last epoch", "Best epoch", "Difference [95%]", "Parameters", "MACs", "Time", "Not counted")
+OPTIONAL = ("Best setting", "Trials", "Validation", "Not counted")
+OF_TEXT = ("Best setting", "Not counted")
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -44,14 +45,15 @@ def latex(table: Table | Grid) -> str:
     )
 
 
+def plain(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula, so that gets a quote first."""
+    if isinstance(value, str):
+        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    return f"{value:.2f}" if isinstance(value, float) else value
+
+
 def spreadsheet(table: Table | Grid) -> str:
-    """One number a column. A spreadsheet would run text that starts like a formula, so that gets a quote first."""
-
-    def plain(value: object) -> object:
-        if isinstance(value, str):
-            return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-        return f"{value:.2f}" if isinstance(value, float) else value
-
+    """One number a column."""
     output = io.StringIO()
     writer = csv.writer(output)
     if isinstance(table, Grid):
@@ -74,40 +76,34 @@ def html_table(table: Table | Grid) -> str:
 
 
 def _cells(table: Table | Grid) -> list[list[str]]:
-    """The headings and the rows. The last column is there only when a run is not counted."""
+    """The headings and the rows. Some columns are there only if a row has something in them."""
     if isinstance(table, Grid):
         return table.cells
-    validation = ["Validation"] * _is_validated(table)
-    headings = [*HEADINGS[:5], *validation, *(metric.title for metric in table.metrics), *HEADINGS[5:]]
-    rows = (_row_cells(row, bool(validation)) for row in table.rows)
-    return [cells[: len(_alignment(table))] for cells in [headings, *rows]]
-
-
-def _is_validated(table: Table) -> bool:
-    return any(row.validation_mean is not None for row in table.rows)
+    rows = [_row_cells(row, table) for row in table.rows]
+    headings = [name for name in rows[0] if name not in OPTIONAL or any(row[name] not in ("", "-") for row in rows)]
+    return [headings, *([row[name] for name in headings] for row in rows)]
 
 
 def _alignment(table: Table | Grid) -> str:
-    if isinstance(table, Grid):
-        return "l" + "r" * (len(table.cells[0]) - 1)
-    return (
-        "l" + "r" * (7 + _is_validated(table) + len(table.metrics)) + "l" * any(row.not_counted for row in table.rows)
-    )
+    return "l" + "".join("l" if heading in OF_TEXT else "r" for heading in _cells(table)[0][1:])
 
 
-def _row_cells(row: Row, with_validation: bool) -> list[str]:
-    return [
-        " ".join(row.arm.split()) + (f" ({row.marks})" if row.marks else ""),
-        "-" if row.seeds is None else str(row.seeds),
-        _spread(row.last_mean, row.last_deviation),
-        _spread(row.best_mean, row.best_deviation),
-        _difference(row),
-        *[_spread(row.validation_mean, row.validation_deviation)] * with_validation,
-        *(_spread(*pair, form=".4g") for pair in row.shown),
-        *("-" if count is None else f"{count:,}" for count in (row.parameters, row.macs)),
-        _duration(row.train_seconds),
-        row.not_counted,
-    ]
+def _row_cells(row: Row, table: Table) -> dict[str, str]:
+    return {
+        "Arm": " ".join(row.arm.split()) + (f" ({row.marks})" if row.marks else ""),
+        "Best setting": row.best_setting,
+        "Trials": "-" if row.trials is None else str(row.trials),
+        "Seeds": "-" if row.seeds is None else str(row.seeds),
+        "Last epoch": _spread(row.last_mean, row.last_deviation),
+        "Best epoch": _spread(row.best_mean, row.best_deviation),
+        "Difference [95%]": _difference(row),
+        "Validation": _spread(row.validation_mean, row.validation_deviation),
+        **{metric.title: _spread(*pair, form=".4g") for metric, pair in zip(table.metrics, row.shown, strict=True)},
+        "Parameters": "-" if row.parameters is None else f"{row.parameters:,}",
+        "MACs": "-" if row.macs is None else f"{row.macs:,}",
+        "Time": _duration(row.train_seconds),
+        "Not counted": row.not_counted,
+    }
 
 
 def _spread(mean: float | None, deviation: float | None, form: str = ".2f") -> str:
@@ -117,6 +113,8 @@ def _spread(mean: float | None, deviation: float | None, form: str = ".2f") -> s
 
 
 def _difference(row: Row) -> str:
+    if row.has_other_test_images:
+        return "other test images"
     if row.difference is None:
         return "baseline" if row.is_baseline else "-"
     interval = "" if row.difference_low is None else f" [{row.difference_low:+.2f}, {row.difference_high:+.2f}]"
@@ -129,5 +127,5 @@ def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     if seconds < 120:
-        return f"{seconds:.0f} s"
+        return f"{seconds:.{int(seconds < 10)}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -19,12 +19,12 @@ class Metric:
 
     @property
     def title(self) -> str:
-        return f"{self.name} (%)" if self.key.endswith("accuracy") else self.name
+        return f"{self.name} (%)" if self.key.endswith(("accuracy", "agreement")) else self.name
 
     def value_in(self, line: dict[str, Any]) -> float | None:
         if line["split"] != self.split or self.key not in line:
             return None
-        return line[self.key] * (100 if self.key.endswith("accuracy") else 1)
+        return line[self.key] * (100 if self.key.endswith(("accuracy", "agreement")) else 1)
 
     def last_value(self, folder: RunFolder) -> float | None:
         line = _last_line(folder, self.split)

@@ -1,26 +1,18 @@
 """report.html: one file, with no script and nothing to fetch."""
 
 import html
-import math
 from collections.abc import Sequence
 
 from framework import RunFolder
 
 from .arms import Arm
-from .charts import Curve, chart, over_seeds, stroke
+from .charts import chart, stroke
 from .confusion import render_confusions
+from .curves import curves_of
 from .formats import html_table
-from .metrics import Metric
 from .searches import render_searches
 from .table import Table
 
-CHARTS = {
-    "Test accuracy (%)": Metric("eval", "accuracy"),
-    "Validation accuracy (%)": Metric("eval", "validation_accuracy"),
-    "Test cross-entropy": Metric("eval", "loss"),
-    "Training loss (each arm has its own objective)": Metric("train", "loss"),
-    "Teachers kept": Metric("train", "teachers_kept"),
-}
 PAGE_START = (
     '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 )
@@ -51,30 +43,13 @@ def page_of(title: str, body: str) -> str:
 
 
 def _trainings(table: Table, arms: list[Arm]) -> str:
-    charts = {**CHARTS, **{metric.title: metric for metric in table.metrics if metric not in CHARTS.values()}}
-    curves: dict[str, list[Curve]] = {heading: [] for heading in charts}
-    for style, arm in enumerate(arms):
-        seeds = [_values_by_epoch(folder, charts) for folder in arm.finished.values()]
-        for heading, drawn in curves.items():
-            if any(values := [each[heading] for each in seeds]):
-                drawn.append(Curve(arm.name, style, over_seeds(values)))
-    figures = [chart(heading, drawn) for heading, drawn in curves.items() if drawn]
+    figures = [chart(heading, curves) for heading, curves in curves_of(arms, table.metrics).items()]
     legend = "".join(_legend_entry(style, arm) for style, arm in enumerate(arms) if arm.finished)
     return (
         f"<section>{html_table(table)}</section><h2>Curves</h2>"
         "<p>A line is the mean of the finished seeds, and its band runs from the lowest to the highest.</p>"
         f"<ul>{legend}</ul><div class=figures>{''.join(figures)}</div>{render_confusions(arms)}"
     )
-
-
-def _values_by_epoch(folder: RunFolder, charts: dict[str, Metric]) -> dict[str, dict[float, float]]:
-    """For each chart. Only one arm's are in memory at a time."""
-    values: dict[str, dict[float, float]] = {heading: {} for heading in charts}
-    for line in folder.stream_metrics():
-        for heading, metric in charts.items():
-            if (value := metric.value_in(line)) is not None and math.isfinite(value):
-                values[heading][line["epoch"]] = value
-    return values
 
 
 def _legend_entry(style: int, arm: Arm) -> str:

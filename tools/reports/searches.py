@@ -48,7 +48,7 @@ def render_searches(searches: Sequence[RunFolder]) -> str:
         if points:
             curves.append(Curve(name, style, np.array([(macs / 1e6, *[loss] * 3) for macs, loss in points])))
             legend += f'<li><svg><path d="M0 5H28" {stroke(style)}/></svg>{html.escape(name)}</li>'
-    losses = chart("Cross-entropy on the judging rows", curves, "millions of MACs", None) if curves else ""
+    losses = chart("Cross-entropy on the validation images", curves, "millions of MACs", None) if curves else ""
     return (
         f"<h2>Pruning</h2><section>{html_table(search_table(searches))}</section><ul>{legend}</ul>"
         f"<div class=figures>{losses}{figures}</div>"

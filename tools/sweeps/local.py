@@ -2,38 +2,37 @@
 
 import math
 import subprocess
-import sys
 import time
 
 from framework import heartbeat, log
 
-from .manifest import Run
+from .jobs import Job
 from .status import Status
 
 
-def run_all(runs: list[Run], finished: int, parallel: int | None, environment: dict[str, str]) -> list[int]:
-    """The runs' exit statuses. A signal is passed on, and each run saves before this returns.
+def run_all(jobs: list[Job], finished: int, parallel: int | None, environment: dict[str, str]) -> list[int]:
+    """The jobs' exit statuses. A signal is passed on, and each run saves before this returns.
 
     `finished` counts the sweep's runs that need no start.
     """
     gpus = _list_gpus(environment)
     free = [environment | share for share in _gpu_shares(gpus, parallel or len(gpus) or 1)]
-    waiting, statuses, status = list(runs), [], Status(runs, finished)
-    active: dict[subprocess.Popen[bytes], tuple[Run, dict[str, str]]] = {}
+    waiting, statuses, status = list(jobs), [], Status([run for job in jobs for run in job.runs], finished)
+    active: dict[subprocess.Popen[bytes], tuple[Job, dict[str, str]]] = {}
     try:
         while waiting or active:
             heartbeat()
             while waiting and free:
-                run, slot = waiting.pop(0), free.pop(0)
-                active[_start(run, slot)] = run, slot
+                job, slot = waiting.pop(0), free.pop(0)
+                active[_start(job, slot)] = job, slot
             for process in [process for process in active if process.poll() is not None]:
-                run, slot = active.pop(process)
+                job, slot = active.pop(process)
                 free.append(slot)
                 statuses.append(process.returncode)
                 if process.returncode not in (0, 75):
-                    run.failure_file.write_text(f"{process.returncode}\n")
-                    log.warning("%s, seed %d, failed with status %d.", run.arm, run.seed, process.returncode)
-            status.show([run for run, _ in active.values()], waiting)
+                    _note_failure(job, process.returncode)
+            running = [run for job, _ in active.values() for run in job.runs]
+            status.show(running, [run for job in waiting for run in job.runs])
             time.sleep(0.1)
     finally:
         for process in active:
@@ -43,12 +42,18 @@ def run_all(runs: list[Run], finished: int, parallel: int | None, environment: d
     return statuses
 
 
-def _start(run: Run, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    run.log_file.parent.mkdir(parents=True, exist_ok=True)
-    run.failure_file.unlink(missing_ok=True)
-    with run.log_file.open("ab") as output:
-        command = run.command(sys.executable)
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+def _start(job: Job, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    for run in job.runs:
+        run.failure_file.unlink(missing_ok=True)
+    with job.prepare_log().open("ab") as output:
+        return subprocess.Popen(job.command(), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+
+
+def _note_failure(job: Job, status: int) -> None:
+    for run in job.runs:
+        if run.state() != "finished":
+            run.failure_file.write_text(f"{status}\n")
+            log.warning("%s, seed %d, failed with status %d.", run.title, run.seed, status)
 
 
 def _list_gpus(environment: dict[str, str]) -> list[str]:

@@ -6,6 +6,12 @@ from typing import Any
 
 from framework import InputError, RunFolder, locked, read_json, without_secrets, write_json
 
+from .scores import accuracy_in, ranking_evaluation, validates
+
+# The values that tuning has chosen, by key, as the text of flags.
+Setting = tuple[tuple[str, str], ...]
+STOPPED_EARLY = "stopped early"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -14,10 +20,23 @@ class Run:
     folder: RunFolder
     # The flags of framework.main, apart from --workdir.
     flags: tuple[str, ...]
+    setting: Setting = ()
+    is_trial: bool = False
+    is_stopped_early: bool = False
+
+    # The rest is known only to the command that has planned the run.
     # Such a run is started even if it has finished, to record that its change of code is accepted.
     has_other_code: bool = False
-    # How many it takes in all.
     steps: int = 0
+    steps_per_epoch: int = 0
+    stop_at_step: int | None = None
+    # Digests of all its settings, and of those that decide its batches.
+    settings_digest: str = ""
+    batches_digest: str = ""
+
+    @property
+    def title(self) -> str:
+        return " ".join([self.arm, *map("=".join, self.setting)])
 
     @property
     def log_file(self) -> Path:
@@ -28,14 +47,24 @@ class Run:
         """It exists while the last attempt is one that failed."""
         return self.folder.path.with_suffix(".failed")
 
-    def command(self, python: str) -> list[str]:
-        return [python, "-m", "framework.main", *self.flags, f"--workdir={self.folder.path}"]
-
     def state(self) -> str:
         status = self.folder.status()
+        if status == "stopped" and self.is_stopped_early:
+            return STOPPED_EARLY
         if status in ("new", "stopped") and self.failure_file.exists():
             return "failed"
         return "pending" if status == "new" else status
+
+    def needs_work(self) -> bool:
+        state = self.state()
+        if state == "finished":
+            return self.has_other_code
+        if self.is_trial and state in ("diverged", STOPPED_EARLY):
+            return False
+        return not (self.stop_at_step and self.evaluation_at(self.stop_at_step))
+
+    def evaluation_at(self, step: int) -> dict[str, Any] | None:
+        return self.folder.last_metrics(lambda line: line["split"] == "eval" and line["step"] == step)[0]
 
     def steps_done(self) -> int:
         line, _ = self.folder.last_metrics()
@@ -44,17 +73,13 @@ class Run:
     def detail(self) -> str:
         state = self.state()
         if state == "finished":
-            final = self.folder.summary()["final"]
-            chosen_on = f"validation accuracy {final['validation_accuracy']:.2%}, " if validates(final) else ""
-            return f"{chosen_on}test accuracy {final['accuracy']:.2%}"
+            ranking, final = ranking_evaluation(self.folder), self.folder.summary()["final"]
+            scores = [f"validation accuracy {ranking['validation_accuracy']:.2%}"] if validates(final) else []
+            kind = "test accuracy" if "accuracy" in final else "agreement with the teacher"
+            return ", ".join(scores if self.is_trial else [*scores, f"{kind} {accuracy_in(final):.2%}"])
         if state in ("failed", "diverged"):
             return f"see {self.log_file}"
         return f"step {step}" if (step := self.steps_done()) else ""
-
-
-def validates(evaluation: dict[str, Any]) -> bool:
-    """Whether it has validation metrics of other rows than those that it reports."""
-    return "validation_loss" in evaluation and evaluation["validation_loss"] != evaluation["loss"]
 
 
 def read_manifest(root: Path) -> list[Run]:
@@ -62,8 +87,8 @@ def read_manifest(root: Path) -> list[Run]:
     try:
         stored: Any = read_json(file) if file.is_file() else {"format_version": 1, "runs": []}
         entries, _ = stored["runs"], stored["format_version"]
-        return [Run(run["arm"], run["seed"], RunFolder(root / run["folder"]), tuple(run["flags"])) for run in entries]
-    except (LookupError, TypeError):
+        return [_as_run(entry, root) for entry in entries]
+    except (LookupError, TypeError, AttributeError):
         raise InputError(
             f"{file} does not list a sweep's runs. Remove it, and run the sweep's command again."
         ) from None
@@ -73,8 +98,16 @@ def record_runs(root: Path, runs: list[Run]) -> None:
     """Adds to the list. Folders are stored relative to the sweep's, so that it can be moved."""
     with locked(root / ".sweep.lock", wait=True):
         by_folder = {run.folder: run for run in [*read_manifest(root), *runs]}
-        entries = [
-            {"arm": run.arm, "seed": run.seed, "folder": str(run.folder.path.relative_to(root)), "flags": run.flags}
-            for run in by_folder.values()
-        ]
+        entries = [_as_entry(run, root) for run in by_folder.values()]
         write_json(root / "sweep.json", without_secrets({"format_version": 1, "runs": entries}))
+
+
+def _as_run(entry: dict[str, Any], root: Path) -> Run:
+    tuning = tuple(entry.get("setting", {}).items()), entry.get("is_trial", False), entry.get("is_stopped_early", False)
+    return Run(entry["arm"], entry["seed"], RunFolder(root / entry["folder"]), tuple(entry["flags"]), *tuning)
+
+
+def _as_entry(run: Run, root: Path) -> dict[str, Any]:
+    entry = {"arm": run.arm, "seed": run.seed, "folder": str(run.folder.path.relative_to(root)), "flags": run.flags}
+    tuning = {"setting": dict(run.setting), "is_trial": run.is_trial, "is_stopped_early": run.is_stopped_early}
+    return entry | (tuning if run.setting else {})

@@ -1,141 +1,101 @@
-"""From a sweep's flags to its runs, all validated."""
+"""From a sweep's arms to its runs, all validated."""
 
-import itertools
-import math
+import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import framework
-from framework import InputError, RunFolder, UnknownOptionError, config_from_flags, digest, heartbeat, log, suggest
+from framework import InputError, RunFolder, config_from_flags, digest, heartbeat, log
 
-from .manifest import Run
+from .arms import MAX_RUNS, Arms
+from .manifest import Run, Setting
 
-MAX_RUNS = 10_000
-
-# An arm's name to its overrides.
-Arms = dict[str, dict[str, str]]
-
-
-def list_arms(spec: str, varied: list[str], only: list[str], overrides: dict[str, str]) -> Arms:
-    axes = [_named_arms(spec, only), *map(_axis, varied)]
-    if math.prod(map(len, axes)) > MAX_RUNS:
-        raise InputError(f"the grid is above the limit of {MAX_RUNS:,} runs. Vary less.")
-    grid = []
-    for choice in itertools.product(*(axis.items() for axis in axes)):
-        settings = [setting for _, own in choice for setting in own.items()] + list(overrides.items())
-        keys = [key for key, _ in settings]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
-            raise InputError(f"{twice} is set twice, among the arms, --vary and --config.{twice}. Set it once.")
-        grid.append(
-            (choice, dict(settings), _misplaced(spec, dict(settings), [key for _, own in choice[1:] for key in own]))
-        )
-    # A key that no arm has is a mistake, and stays in to be refused with the arm.
-    mistakes = set.intersection(*({key for key, place in moved.items() if not place} for _, _, moved in grid))
-    arms = {}
-    for choice, values, moved in grid:
-        places = {key: key if key in mistakes else moved.get(key, key) for key in values}
-        names = [name for number, (name, own) in enumerate(choice) if not number or all(map(places.get, own))]
-        arms[" ".join(filter(None, names)) or "default"] = {places[key]: values[key] for key in values if places[key]}
-    return arms
+# Runs that differ in one of these never see the same batches. The engine finds the rarer differences.
+OF_THE_BATCHES = (
+    *("seed", "dataset", "batch_size", "micro_batch_size", "views", "shuffle", "sampler", "augmentation", "mix"),
+    *("train_examples", "holdout", "labels_per_class", "label_noise", "label_seed", "train_size", "teacher_size"),
+    *("replicas", "xla", "tf32", "deterministic"),
+)
 
 
-def _misplaced(spec: str, settings: dict[str, str], varied: list[str]) -> dict[str, str]:
-    """For each varied key that is no option of this arm's plugin: the key in the plugin that it wraps, or else ""."""
-    try:
-        if varied:
-            config_from_flags(spec, settings)
-    except UnknownOptionError as error:
-        if unknown := [key for key in varied if f"{key}.".startswith(f"{error.key}.")]:
-            rest = {key: value for key, value in settings.items() if key not in unknown}
-            others = _misplaced(spec, rest, [key for key in varied if key in rest])
-            config = config_from_flags(spec, {key: value for key, value in rest.items() if key not in others})
-            return others | {key: _within_a_wrapper(config, key) for key in unknown}
-    except InputError:
-        pass  # It is reported with its arm's name, when the arms are validated.
-    return {}
+class Planner:
+    def __init__(self, spec: str, arms: Arms, root: Path, accept_code_change: bool = False) -> None:
+        self._spec, self.arms, self.root, self._accept = spec, arms, root, accept_code_change
+        # Only the latest is kept, since one may be large.
+        self._datasets: dict[str, framework.Dataset] = {}
+        self._arm_by_identity: dict[str, str] = {}
 
+    def all_runs(self, seeds: int) -> list[Run]:
+        """Ordered by seed, so that an unfinished sweep can already compare all its arms."""
+        if len(self.arms) * seeds > MAX_RUNS:
+            raise InputError(f"{len(self.arms) * seeds} runs are above the limit of {MAX_RUNS:,}. Use fewer seeds.")
+        by_arm = [self.seeds_of(arm, seeds) for arm in self.arms]
+        return [run for runs in zip(*by_arm, strict=True) for run in runs]
 
-def _within_a_wrapper(config: Mapping[str, Any], key: str) -> str:
-    section, _, option = key.rpartition(".")
-    found = [
-        each for each, _ in _as_flags(config, "") if each.startswith(f"{section}.") and each.endswith(f".{option}")
-    ]
-    if len(found) > 1:
-        raise InputError(f"--vary={key} could mean {' or '.join(found)}. Name the arms in get_arms().")
-    return found[0] if found else ""
-
-
-def validated_runs(spec: str, arms: Arms, seeds: int, root: Path, accept_code_change: bool = False) -> list[Run]:
-    """Ordered by seed, so that an unfinished sweep can already compare all its arms."""
-    if len(arms) * seeds > MAX_RUNS:
-        raise InputError(f"{len(arms) * seeds} runs are above the limit of {MAX_RUNS:,}. Use fewer seeds.")
-    runs = []
-    identities: dict[str, str] = {}
-    datasets: dict[str, framework.Dataset] = {}
-    for arm, overrides in arms.items():
-        try:
-            config = config_from_flags(spec, overrides)
-            dataset = datasets.get(repr(config["dataset"])) or framework.Experiment(config).stored_dataset
-            experiment = framework.Experiment(config, dataset, accept_code_change=accept_code_change)
-            datasets = {repr(config["dataset"]): dataset}
-            identity = experiment.identity.digest  # Unlike a check, this caches what it finds out about a bank.
+    def seeds_of(self, arm: str, seeds: int, setting: Setting = ()) -> list[Run]:
+        """Runs that have begun are checked, and so is an arm's first unless it has a tuned `setting`."""
+        overrides, runs = self.arms[arm] | dict(setting), []
+        path = self.root / _folder_name(arm, self.arms)
+        path = path / _folder_name(" ".join(map("=".join, setting)), ()) if setting else path
+        with _naming(arm):
+            experiment = self._experiment(overrides)
+            if not setting:
+                self._warn_of_a_twin(arm, experiment)
+            config, plan = experiment.config, experiment.plan
             for seed in range(config["seed"], config["seed"] + seeds):
                 flags = [f"--config.{key}={value}" for key, value in (overrides | {"seed": str(seed)}).items()]
-                flags += ["--accept_code_change"] if accept_code_change else []
-                # A run reads the experiment file only when its turn comes, which may be after an edit.
-                flags.append(f"--planned={framework.settings_digest(config | {'seed': seed})}")
-                folder, changes = RunFolder(root / _folder_name(arm, arms) / f"seed{seed}"), []
-                if seed == config["seed"] or folder.config_file.exists():
-                    seeded = experiment if seed == config["seed"] else experiment.replace(seed=seed)
-                    changes = framework.check(seeded, folder.path)["plan"]["code_changes"]
-                run = Run(arm, seed, folder, (f"--config={spec}", *flags), bool(changes), experiment.plan.total_steps)
-                runs.append((seed - config["seed"], run))
+                flags += ["--accept_code_change"] if self._accept else []
+                folder, changes, seeded = RunFolder(path / f"seed{seed}"), [], config | {"seed": seed}
+                if (seed == config["seed"] and not setting) or folder.config_file.exists():
+                    own = experiment if seed == config["seed"] else experiment.replace(seed=seed)
+                    changes = framework.check(own, folder.path)["plan"]["code_changes"]
+                run = Run(
+                    *(arm, seed, folder, (f"--config={self._spec}", *flags), setting),
+                    has_other_code=bool(changes),
+                    steps=plan.total_steps,
+                    steps_per_epoch=plan.steps_per_epoch,
+                    settings_digest=framework.settings_digest(seeded),
+                    batches_digest=digest(repr([seeded[key] for key in OF_THE_BATCHES])),
+                )
+                runs.append(run)
                 heartbeat()
-        except InputError as error:
-            raise InputError(f"in the arm {arm}: {error}") from None
-        if (twin := identities.setdefault(identity, arm)) != arm:
+        return runs
+
+    def check_for_tuning(self, arm: str, setting: Setting) -> None:
+        with _naming(arm):
+            experiment = self._experiment(self.arms[arm] | dict(setting))
+            if not experiment.validation_split:
+                raise InputError(
+                    "tuning needs a validation split, since the test split is never used to choose. Set "
+                    "--config.holdout=0.1 beside a test split, or give the dataset a validation split."
+                )
+            _ = experiment.identity  # Unlike a check, this caches what it finds out about a bank.
+            framework.check(experiment, self.root / "unused")
+
+    def _experiment(self, overrides: dict[str, str]) -> "framework.Experiment":
+        config = config_from_flags(self._spec, overrides)
+        dataset = self._datasets.get(key := repr(config["dataset"])) or framework.Experiment(config).stored_dataset
+        self._datasets = {key: dataset}
+        return framework.Experiment(config, dataset, accept_code_change=self._accept)
+
+    def _warn_of_a_twin(self, arm: str, experiment: "framework.Experiment") -> None:
+        # Unlike a check, the identity caches what it finds out about a bank.
+        if (twin := self._arm_by_identity.setdefault(experiment.identity.digest, arm)) != arm:
             log.warning("The arms %s and %s are the same experiment.", twin, arm)
-    return [run for _, run in sorted(runs, key=lambda entry: entry[0])]
 
 
-def _axis(flag: str) -> Arms:
-    key, _, text = flag.removeprefix("config.").partition("=")
-    # A comma parts values unless a closing bracket follows before any opening one.
-    values = [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)]
-    if not key or not text or len(set(values)) < len(values):
-        raise InputError(f"--vary={flag} needs a key and distinct values. Write it like --vary=loss.mask=true,false.")
-    if key == "seed":
-        raise InputError("seeds are repeats of an arm, not arms. Use --seeds=N, and --config.seed for the first.")
-    return {f"{key}={value}": {key: value} for value in values}
+@contextlib.contextmanager
+def _naming(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in the arm {arm}: {error}") from None
 
 
-def _named_arms(spec: str, only: list[str]) -> Arms:
-    file = framework.ExperimentFile.find(spec)
-    named = (file.arms() if file.path.suffix == ".py" else None) or {}
-    if not isinstance(named, Mapping) or not all(hasattr(arm, "items") for arm in named.values()):
-        raise InputError(f'get_arms() of {file.path} must return a dict like {{"sam": {{"optimizer.name": "sam"}}}}.')
-    arms = {str(name): dict(_as_flags(arm, "")) for name, arm in named.items()}
-    for name in only:
-        if name not in arms:
-            raise InputError(f"{file.path} has no arm '{name}'. {suggest(name, arms)}")
-    return {name: arms[name] for name in only or arms} or {"": {}}
-
-
-def _as_flags(settings: Any, prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if hasattr(value, "items"):
-            yield from _as_flags(value, f"{prefix}{key}.")
-        elif isinstance(value, list | tuple):
-            yield prefix + key, f"({','.join(map(str, value))})"
-        else:
-            yield prefix + key, "none" if value is None else str(value)
-
-
-def _folder_name(arm: str, arms: Arms) -> str:
+def _folder_name(arm: str, arms: Collection[str]) -> str:
     """The arm's name where that is a safe one for a folder, and otherwise a tamed form with a hash."""
     plain = arm.replace(" ", ",")
     tamed = re.sub(r"[^A-Za-z0-9_=,.+-]|^[.-]", "_", plain)[:120]
     rivals = [other for other in arms if other.replace(" ", ",").lower() == plain.lower()]
-    return plain if tamed == plain and len(rivals) == 1 else f"{tamed}-{digest(arm)[:6]}"
+    return plain if tamed == plain and len(rivals) <= 1 else f"{tamed}-{digest(arm)[:6]}"

@@ -2,52 +2,66 @@
 
 import shlex
 import subprocess
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from framework import InputError, atomic, digest, log
+from framework import InputError, atomic, digest
 
-from .manifest import Run
+from .jobs import Job
 
 REQUEUE_SCRIPT = Path(__file__).parent.parent / "requeue.sbatch"
+OF_A_JOB = ("SLURM_MEM_PER_", "SLURM_CPU_BIND", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK")
 
 
-def submit(runs: list[Run], root: Path, options: str, parallel: int | None, environment: dict[str, str]) -> None:
-    if not runs:
-        log.info("No run is left to submit.")
-        return
-    cases = "".join(_case(number, run) for number, run in enumerate(runs))
-    # Named by its contents, so that a later submission never changes what a queued task will run.
-    script = root / "slurm" / f"array-{digest(cases)[:8]}.sh"
+def submit(jobs: list[Job], root: Path, options: str, parallel: int | None, environment: dict[str, str]) -> str:
+    """Returns the array's id."""
+    cases = "".join(_case(number, job) for number, job in enumerate(jobs))
+    script = _script(root, f'case "$SLURM_ARRAY_TASK_ID" in\n{cases}esac')
+    array = f"--array=0-{len(jobs) - 1}" + (f"%{parallel}" if parallel else "")
+    own = [array, _output(script, "%A_%a")]
+    array_id = _sbatch(own, options, [str(REQUEUE_SCRIPT), "bash", str(script)], environment)
+    print(f"Submitted {sum(len(job.runs) for job in jobs)} run(s) as job {array_id}. Follow them with --status.")
+    return array_id
+
+
+def submit_after(array_id: str, command: Sequence[str], root: Path, options: str, environment: dict[str, str]) -> None:
+    """The command runs once every task of the array has succeeded. If one fails or is cancelled, it is cancelled."""
+    script = _script(root, f"exec {shlex.join(command)}")
+    own = [f"--dependency=afterok:{array_id}", "--kill-on-invalid-dep=yes", "--job-name=stillhouse-tuning"]
+    job_id = _sbatch([*own, _output(script, "%j")], options, [str(script)], environment)
+    print(f"Job {job_id} will then submit the search's next runs.")
+
+
+def _script(root: Path, body: str) -> Path:
+    """Named by its contents, so that a later submission never changes what a queued task will run."""
+    script = root / "slurm" / f"job-{digest(body)[:8]}.sh"
     with atomic(script) as partial:
         partial.touch(0o600)  # Its flags may hold a password.
-        partial.write_text(f'#!/bin/bash\ncase "$SLURM_ARRAY_TASK_ID" in\n{cases}esac\n', errors="surrogateescape")
-    array = f"--array=0-{len(runs) - 1}" + (f"%{parallel}" if parallel else "")
-    output = f"--output={str(script.parent).replace('%', '%%')}/%A_%a.out"
+        partial.write_text(f"#!/bin/bash\n{body}\n", errors="surrogateescape")
+    return script
+
+
+def _output(script: Path, pattern: str) -> str:
+    return f"--output={str(script.parent).replace('%', '%%')}/{pattern}.out"
+
+
+def _sbatch(own: list[str], options: str, script: list[str], environment: dict[str, str]) -> str:
+    # Within a job, these would make the new job's tasks take that one's shape.
+    variables = {name: value for name, value in environment.items() if not name.startswith(OF_A_JOB)}
     try:
-        command = [
-            "sbatch",
-            "--parsable",
-            array,
-            output,
-            *shlex.split(options),
-            str(REQUEUE_SCRIPT),
-            "bash",
-            str(script),
-        ]
-        job = subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout.strip()
+        command = ["sbatch", "--parsable", *own, *shlex.split(options), *script]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True, env=variables).stdout
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = str(getattr(error, "stderr", error)).strip()
         raise InputError(f"sbatch did not take the job: {cause}. Check --sbatch, or leave out --slurm.") from None
-    print(f"Submitted {len(runs)} run(s) as job {job}. Follow them with --status.")
+    return printed.strip().partition(";")[0]
 
 
-def _case(number: int, run: Run) -> str:
-    run.log_file.parent.mkdir(parents=True, exist_ok=True)
-    failure, log_file = (shlex.quote(str(path)) for path in (run.failure_file, run.log_file))
+def _case(number: int, job: Job) -> str:
+    failures, log_file = shlex.join(str(run.failure_file) for run in job.runs), shlex.quote(str(job.prepare_log()))
     # Slurm signals every process of the task, so this shell need only outlive the signal.
     return (
-        f"{number})\n    trap : TERM USR1; rm -f {failure}\n"
-        f"    {shlex.join(run.command(sys.executable))} >> {log_file} 2>&1\n"
-        f"    status=$?; [ $status = 0 ] || [ $status = 75 ] || echo $status > {failure}; exit $status ;;\n"
+        f"{number})\n    trap : TERM USR1; rm -f {failures}\n"
+        f"    {shlex.join(job.command())} >> {log_file} 2>&1\n"
+        f"    status=$?; [ $status = 0 ] || [ $status = 75 ] || echo $status | tee {failures}; exit $status ;;\n"
     )

@@ -28,11 +28,13 @@ class Status:
         self._shown_at, self._shown = now, running
         for run in set(self._runs) - {*running, *waiting, *self._ended}:
             self._ended[run] = run.steps_done()
-            log.info("%s, seed %d, %s: %s", run.arm, run.seed, run.state(), run.detail())
+            log.info("%s, seed %d, %s: %s", run.title, run.seed, run.state(), run.detail())
         steps = {run: run.steps_done() for run in running}
         made = sum(done - self._steps_at_start[run] for run, done in (steps | self._ended).items())
-        left = sum(run.steps - steps.get(run, self._steps_at_start[run]) for run in (*running, *waiting))
-        names = "".join(f"; {run.arm}, seed {run.seed}, at step {steps[run]} of {run.steps}" for run in running)
+        left = sum(
+            (run.stop_at_step or run.steps) - steps.get(run, self._steps_at_start[run]) for run in (*running, *waiting)
+        )
+        names = "".join(f"; {run.title}, seed {run.seed}, at step {steps[run]} of {run.steps}" for run in running)
         states = collections.Counter(run.state() for run in self._ended)
         others = "".join(f"{count} {state}, " for state, count in states.items() if state != "finished")
         line = f"{self._finished + states['finished']} done, {others}{len(running)} running, {len(waiting)} left"

@@ -29,6 +29,8 @@ class GraphCode:
         self._arrays: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         # The parts that call Python or use a lookup table, whose contents the graph does not show.
         self.opaque_parts: set[str] = set()
+        # By part, a random operation that has state, which no checkpoint holds.
+        self.stateful_draws: dict[str, str] = {}
         self._operations[""] = [self._digest(graph, "")]
 
     def by_part(self) -> dict[str, Code]:
@@ -43,6 +45,8 @@ class GraphCode:
         within: dict[tf.Operation, tuple[str, str]] = {}
         for operation in _needed_for([*(each.op for each in graph.outputs), *effects]):
             part = [outer_part, *re.findall(rf"{PART}([a-z]+)", operation.name)][-1]
+            if drawn := _stateful_draw(operation, captured.get(operation), graph):
+                self.stateful_draws[part] = drawn
             if operation in captured:
                 own = self._constant(_captured_value(captured[operation], graph), part)
             else:
@@ -86,6 +90,14 @@ def graph_digest(graph: tf.Graph) -> str:
     """For a cache's key or a fingerprint, where arrays of floats count to four digits."""
     parts = GraphCode(graph).by_part().values()
     return _hash([(*code[:2], [f"{number:.4g}" for pair in code.floats for number in pair]) for code in parts])
+
+
+def _stateful_draw(operation: tf.Operation, captured: tf.Tensor | None, graph: Any) -> str:
+    if captured is not None:
+        is_seed = any(each.handle is captured and "seed_generator" in each.name for each in graph.variables)
+        return "keras.random or a random layer" if is_seed else ""
+    has_seed = "seed2" in operation.node_def.attr or re.match("Rng|Stateful(?!PartitionedCall)", operation.type)
+    return operation.type if has_seed and operation.op_def.is_stateful else ""
 
 
 def _has_effect(operation: tf.Operation) -> bool:

@@ -62,6 +62,7 @@ def _standardised(
     site: Site, x: Value, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> list[Value]:
     """A batch norm that keeps no statistics, which is how BiT and NFNets standardise their kernels."""
+    x = site.value(x)
     axes = tuple(axis for axis, dim in enumerate(x.order) if dim != 1)
     centred = x.tensor - ops.mean(x.tensor, axes, keepdims=True)
     outputs = centred * ops.rsqrt(ops.mean(ops.square(centred), axes, keepdims=True) + eps)

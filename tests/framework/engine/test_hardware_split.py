@@ -25,13 +25,15 @@ def ten_steps(config):
     step, losses = experiment.make_step(), []
     for number, shares in enumerate(experiment.batches.between(0, 10)):
         step(shares, number)
-        losses.append(step.store.take_tally()["loss"])
+        losses.append(step.learners[0].store.take_tally()["loss"])
     for replica in range(config["replicas"]):
-        for variable in step.store.variables:
+        for variable in step.learners[0].store.variables:
             np.testing.assert_array_equal(variable.numpy(replica), variable.numpy())
         unchanged = np.concatenate([array.ravel() for array in experiment.teacher.weights])
-        np.testing.assert_array_equal(step.store.fixed_teacher.numpy(replica), unchanged)
-    return np.concatenate([losses, step.store.variables.weights.numpy(), step.store.variables.statistics.numpy()])
+        np.testing.assert_array_equal(step.learners[0].store.fixed_teacher.numpy(replica), unchanged)
+    return np.concatenate(
+        [losses, step.learners[0].store.variables.weights.numpy(), step.learners[0].store.variables.statistics.numpy()]
+    )
 
 
 @pytest.mark.slow

@@ -114,3 +114,13 @@ def test_a_sweep_as_a_job_array(cluster):
     wait_until(lambda: not slurm("squeue", "-h"))
     states = command("--workdir=a sweep", "--status", module="tools.sweep").stdout.splitlines()
     assert "finished" in states[0] and "diverged" in states[1]
+
+
+def test_a_search_submits_its_own_next_stages(cluster):
+    flags = [config_flag(tiny(holdout=16, epochs=3)), "--workdir=a search", "--tune=schedule.learning_rate=log:0.001:1"]
+    flags += ["--trials=5", "--seeds=2", "--together=4", "--slurm"]
+    assert "Submitted 4 run(s)" in command(*flags, module="tools.sweep").stdout
+    wait_until(lambda: not slurm("squeue", "-h"))
+    states = command("--workdir=a search", "--status", module="tools.sweep").stdout.splitlines()
+    assert len(states) == 6 and all("finished" in line or "stopped early" in line for line in states)
+    assert "Submitted" not in (again := command(*flags, module="tools.sweep").stdout) and "| 5 | 2 |" in again

@@ -196,7 +196,7 @@ def test_a_teacher_that_prepares_or_fits_something_counts_with_the_class_that_it
     assert identities[0].code_changes(identities[1]) == ["the source of the teacher Mine"]
 
 
-def test_a_random_operation_with_state_is_the_same_operation_under_any_seed():
+def test_a_random_operation_with_state_in_an_earlier_run_is_the_same_operation_under_any_seed():
     write(loss="entropy * tf.random.uniform([])")
     first, second = (framework.Experiment(CONFIG | {"seed": seed}).identity.code["the loss"] for seed in (0, 1))
     assert first.operations == second.operations and first.integers != second.integers
