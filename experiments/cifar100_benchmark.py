@@ -16,7 +16,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from framework import InputError, suggest
+from framework import InputError
+from framework.internal import suggest
 
 RESNET, WIDE = {"name": "resnet", "style": "pytorch"}, {"name": "wide_resnet", "style": "pytorch"}
 NETWORKS: dict[str, dict[str, Any]] = {

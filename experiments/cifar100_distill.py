@@ -11,7 +11,8 @@ pass --config.micro_batch_size=64.
 
 from ml_collections import ConfigDict
 
-from framework import InputError, suggest
+from framework import InputError
+from framework.internal import suggest
 
 STUDENT = {
     "model": {"name": "resnet", "depth": 20},

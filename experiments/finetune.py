@@ -11,7 +11,8 @@ few hundred images.
 
 from ml_collections import ConfigDict
 
-from framework import InputError, suggest
+from framework import InputError
+from framework.internal import suggest
 
 VARIANTS: dict[str, dict] = {
     "teacher": {

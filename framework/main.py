@@ -1,4 +1,4 @@
-"""Trains, evaluates, prunes or checks an experiment, or lists the plugins.
+"""Trains, evaluates, prunes, checks or debugs an experiment, or lists the plugins.
 
 python -m framework.main --config=experiments/cifar_kd.py [--config.KEY=VALUE ...] [--flagfile=FILE]
 """
@@ -14,7 +14,9 @@ from .cli.commands import config_from_flags, run_command
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("config", None, "The experiment file, or a run's config.json.", flag_values=FLAGS)
 flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/<experiment>-<hash>.", flag_values=FLAGS)
-flags.DEFINE_enum("mode", "train", ["train", "eval", "prune", "check", "list"], "What to do.", flag_values=FLAGS)
+flags.DEFINE_enum(
+    "mode", "train", ["train", "eval", "prune", "check", "debug", "list"], "What to do.", flag_values=FLAGS
+)
 flags.DEFINE_integer("stop_at_step", None, "Save and exit after this step or round.", lower_bound=0, flag_values=FLAGS)
 flags.DEFINE_bool("accept_code_change", False, "Resume a run whose code has changed.", flag_values=FLAGS)
 flags.DEFINE_string("profile_steps", None, "FIRST,LAST: trace these steps for TensorBoard.", flag_values=FLAGS)
@@ -38,13 +40,15 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     config = config_from_flags(spec, overrides, for_training=FLAGS.mode != "eval")
 
     from .hardware.cluster import current_cluster
-    from .modes import pruning, scoring, training
+    from .modes import debugging, pruning, scoring, training
 
     accept = FLAGS.accept_code_change
     if FLAGS.mode == "check":
         result = json.dumps(
             training.check(config, workdir, source=spec, accept_code_change=accept), indent=2, default=str
         )
+    elif FLAGS.mode == "debug":
+        result = "\n".join(map(json.dumps, debugging.debug(config, FLAGS.stop_at_step or 1)))
     elif FLAGS.mode == "eval":
         result = json.dumps(scoring.evaluate(config, workdir, source=spec))
     else:

@@ -19,12 +19,12 @@ import numpy as np
 
 import framework
 from tests.support import (
-    command,
     config_flag,
     crd_look_sam,
     last_logged_step,
     saved,
     scratch_folder,
+    spawned,
     start,
     wait_until,
     without_timing,
@@ -102,7 +102,7 @@ def main():
             torn += kill_once(flag, moment, step, generator)
             reached.append(last_logged_step("broken"))
             print(f"kill {len(reached)}: {moment}, at step {reached[-1]} of {total}", flush=True)
-        broken = json.loads(command(flag, "--workdir=broken").stdout)
+        broken = json.loads(spawned(flag, "--workdir=broken").stdout)
         tenths = np.histogram(reached, 10, (0, total))[0].tolist()
         print(f"{dict(collections.Counter(moments))}; {torn} cut a save; in each tenth of the run: {tenths}")
         print(f"killed:   {broken['weights_sha256']}\nunbroken: {whole['weights_sha256']}, {whole['final']}")

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import framework
+from framework import internal
 
 MODELS = (
     "timm/resnet18.a1_in1k",
@@ -61,12 +62,12 @@ numpy.savez(output, pixels=pixels.permute(0, 2, 3, 1).float().numpy(), outputs=o
 
 
 def main(photos, *names):
-    files, worst = sorted(map(str, framework.list_images(Path(photos)).images())), 0.0
+    files, worst = sorted(map(str, internal.list_images(Path(photos)).images())), 0.0
     print(f"On {len(files)} photos:\n| model | size | crop | largest difference |\n|---|--:|--:|--:|")
     for name in names or MODELS:
         model = framework.load_network(f"hf://{name}")
         with tempfile.TemporaryDirectory() as scratch:
-            words = [framework.torch_python(), "-c", IN_TORCH, name, f"{scratch}/theirs.npz", *files]
+            words = [internal.torch_python(), "-c", IN_TORCH, name, f"{scratch}/theirs.npz", *files]
             subprocess.run(words, check=True, capture_output=True)
             theirs = dict(np.load(f"{scratch}/theirs.npz"))
         # No batch has one image, for which stock Keras is very slow with AVX2 only.

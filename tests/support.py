@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from PIL import Image
 
 import framework
 from framework import ArraySplit, Dataset, InputError, RunFolder
+from framework.cli.commands import exit_status_of
 from framework.cli.flagfiles import split_overrides
 
 ROOT = Path(__file__).parent.parent
@@ -235,8 +237,20 @@ def finish(process, status=0):
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
 
-def command(*flags, status=0, **options):
+def spawned(*flags, status=0, **options):
+    """A command in a real process, which costs seconds. It is for signals, locks, workers and fresh imports."""
     return finish(start(*flags, **options), status)
+
+
+def command(*flags, status=0, module="framework.main"):
+    """The same within this process."""
+    loaded, stdout, stderr = importlib.import_module(module), io.StringIO(), io.StringIO()
+    loaded.FLAGS.unparse_flags()
+    words = [module, *map(str, flags)]
+    with mock.patch.object(sys, "argv", words), contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        found = exit_status_of(loaded.main, loaded.FLAGS)
+    assert found == status, stderr.getvalue()
+    return subprocess.CompletedProcess(words, status, stdout.getvalue(), stderr.getvalue())
 
 
 def tool(name, *flags):

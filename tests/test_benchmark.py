@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import framework
-from framework import ArraySplit, Dataset, config_from_flags
+from framework import ArraySplit, Dataset
+from framework.internal import config_from_flags
 from tests.support import refused
 from tools.sweeps.planning import list_arms
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, command, config_flag, put_file, tiny
+from tests.support import ROOT, config_flag, put_file, spawned, tiny
 
 HIDEABLE = ("plugins", "experiments", "tools")
 PACKAGES = ("framework", *HIDEABLE)
@@ -43,13 +43,13 @@ def test_a_run_is_found_exported_and_measured_beside_the_users_own_packages():
         shutil.copytree(ROOT / package, Path("site-packages", package))
     installed = {"PYTHONPATH": str(Path("site-packages").absolute())}
     training = (config_flag(tiny()), "--workdir=run")
-    command(*training, **installed)
+    spawned(*training, **installed)
     for package in ("plugins", "experiments"):
         # Raising, since an editable install would supply the modules that an empty package lacks.
         put_file(f"{package}/__init__.py", "raise RuntimeError('the package of the user was imported')")
-    assert "already finished" in command(*training, **installed).stderr
+    assert "already finished" in spawned(*training, **installed).stderr
     exports = ("student.onnx", "student.tflite")
     for export in exports:
-        command("--workdir=run", f"--output={export}", module="tools.export", **installed)
-    table = command("run", *exports, module="tools.report", **installed).stdout
+        spawned("--workdir=run", f"--output={export}", module="tools.export", **installed)
+    table = spawned("run", *exports, module="tools.report", **installed).stdout
     assert all(export in table for export in exports)

@@ -30,8 +30,8 @@ from typing import Any
 
 from absl import flags
 
-import framework
-from framework import InputError, run_command, suggest
+from framework import InputError, internal
+from framework.internal import run_command, suggest
 
 from .benchmarks import gpu, host, resources, scale, search, speed, tables
 from .benchmarks.options import Options
@@ -70,7 +70,7 @@ flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg and gpu.",
 flags.DEFINE_list("models", [], f"{', '.join(speed.NETWORKS)}, or a hub model's OWNER/NAME.", flag_values=FLAGS)
 flags.DEFINE_list("experiments", list(gpu.RACES), "Which ones the suite gpu races.", flag_values=FLAGS)
 flags.DEFINE_enum("precision", "float32", ["float32", "bfloat16"], "For training.", flag_values=FLAGS)
-flags.DEFINE_string("torch_python", framework.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
+flags.DEFINE_string("torch_python", internal.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
@@ -100,12 +100,12 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
 
 
 def _processor() -> dict[str, Any]:
-    return framework.describe_processor()
+    return internal.describe_processor()
 
 
 def _hardware(processor: dict[str, Any]) -> str:
     return (
-        f"{processor['name']} ({', '.join(processor['features'])}), {os.cpu_count()} CPUs, "
+        f"{processor['name']} ({', '.join(processor['features'])}), {os.cpu_count()} CPU cores, "
         f"oneDNN {'on' if processor['onednn'] else 'off'}, {', '.join(processor['gpus']) or 'no GPU'}"
     )
 

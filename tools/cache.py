@@ -12,7 +12,8 @@ import time
 from absl import flags
 from tqdm import tqdm
 
-from framework import CacheEntry, InputError, cache_root, log, run_command, torch_environment
+from framework import InputError, log
+from framework.internal import CacheEntry, cache_root, run_command, torch_environment
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_bool("remove", False, "Remove the entries or the kinds that follow.", flag_values=FLAGS)
@@ -20,7 +21,7 @@ flags.DEFINE_bool("remove", False, "Remove the entries or the kinds that follow.
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:
     if overrides or bool(arguments) != FLAGS.remove:
-        raise InputError("give no argument to list the cache, or --remove and the names of entries to remove those.")
+        raise InputError("give no argument to list the cache, or --remove with the names of entries.")
     folders = (each for each in sorted(cache_root().glob("[!.]*/[!.]*/")) if each.parent != torch_environment())
     entries = {f"{each.parent.name}/{each.name}": CacheEntry(each.parent.name, each.name) for each in folders}
     if FLAGS.remove:

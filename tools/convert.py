@@ -14,7 +14,8 @@ import re
 from absl import flags
 
 import framework
-from framework import InputError, local_path, log, run_command
+from framework import InputError, internal, log
+from framework.internal import local_path, run_command
 
 from .outputs import claim_model, load_plugins_of, refuse_an_export, write_model
 
@@ -22,8 +23,10 @@ FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The .keras file to write.", required=True, flag_values=FLAGS)
 flags.DEFINE_list("mean", None, "Each channel's mean, on the scale of 0 to 1.", flag_values=FLAGS)
 flags.DEFINE_list("deviation", None, "Each channel's standard deviation, on the scale of 0 to 1.", flag_values=FLAGS)
-flags.DEFINE_enum("channel_order", "rgb", ["rgb", "bgr"], "bgr if it was trained on those.", flag_values=FLAGS)
-flags.DEFINE_integer("image_size", None, "The side of its images. Default: the model's usual one.", flag_values=FLAGS)
+flags.DEFINE_enum(
+    "channel_order", "rgb", ["rgb", "bgr"], "bgr if it was trained on OpenCV's images.", flag_values=FLAGS
+)
+flags.DEFINE_integer("image_size", None, "Its resolution in pixels. Default: the model's usual one.", flag_values=FLAGS)
 flags.DEFINE_string("architecture", None, "timm:NAME, torchvision:NAME or FILE.py:FUNCTION.", flag_values=FLAGS)
 flags.DEFINE_string("prefix", None, "How the keys start of the network to take from a checkpoint.", flag_values=FLAGS)
 flags.DEFINE_bool("headless", None, "Whether the network gives features, and no logits.", flag_values=FLAGS)
@@ -50,7 +53,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     count = model.outputs[0].shape[-1]
     if FLAGS.class_names:
         stored.refuse_headless()
-        names = framework.read_class_names(local_path(FLAGS.class_names))
+        names = internal.read_class_names(local_path(FLAGS.class_names))
         if len(names) != max(count, 2):
             raise InputError(
                 f"{FLAGS.class_names} has {len(names)} names, but the network has {count} classes. Write one on a line."

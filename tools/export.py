@@ -13,7 +13,8 @@ from typing import Any
 from absl import flags
 
 import framework
-from framework import InputError, RunFolder, atomic, config_from_flags, local_path, log, run_command
+from framework import InputError, RunFolder, internal, log
+from framework.internal import atomic, config_from_flags, local_path, run_command
 
 from .outputs import FOR_RUNTIMES, claim, claim_model, load_plugins_of, refuse_an_export, write_model
 
@@ -52,14 +53,16 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
     if quantises and ending not in FOR_RUNTIMES:
         raise InputError("int8 is for ONNX and LiteRT. Give an --output that ends in .onnx or .tflite.")
     if not quantises and (given := [name for name in ("max_drop", "config") if FLAGS[name].present]):
-        raise InputError(f"--{given[0]} applies to --int8 and --int8_weights. Give one of those, or leave it out.")
+        raise InputError(f"--{given[0]} applies to --int8 and --int8_weights. Give either flag, or leave it out.")
     if FLAGS.classifier == "teacher" and (not run or FLAGS.weights != "final"):
         raise InputError("--classifier=teacher needs a run as --workdir, and takes no --weights.")
+    if FLAGS.classifier == "teacher" and ending == ".safetensors":
+        raise InputError("only a student goes back to PyTorch. Export the teacher to ONNX, LiteRT or Keras.")
     if quantises and not (run or FLAGS.config):
         raise InputError(f"int8 needs images, and {source} is no run. Give an experiment with its data as --config.")
     if run and FLAGS.config:
         raise InputError(
-            "a run has its own data and rows. Leave out --config, or override it with --config.dataset.KEY."
+            "a run has its own data and splits. Leave out --config, or override it with --config.dataset.KEY."
         )
     framework.load_tensorflow()
     from .exports.saved_model import is_only_a_saved_model, write_saved_model
@@ -77,7 +80,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         claim(output, FLAGS.overwrite, is_only_a_saved_model)
     config = _config(FLAGS.config or (str(run.config_file) if run else None), overrides)
     if FLAGS.classifier == "teacher":
-        stored = framework.teacher_of(config, source)
+        stored = internal.teacher_of(config, source)
     else:
         stored = framework.load_stored(source, FLAGS.weights, FLAGS.classifier)
     if ending in FOR_RUNTIMES:
@@ -124,7 +127,7 @@ def _for_a_runtime(
     if not stored.has_head:
         raise InputError("int8 is checked on the logits, and the network has no classifier. Fine-tune it first.")
     examples = Examples(
-        framework.experiment_of(config, run.path) if run else framework.Experiment(config), stored, facts
+        internal.experiment_of(config, run.path) if run else framework.Experiment(config), stored, facts
     )
     network = in_float(stored.model, facts, ending)
     data, in_float_share = quantised(network, examples, FLAGS.max_drop, FLAGS.int8_weights)

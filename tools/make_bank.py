@@ -12,7 +12,8 @@ from typing import Literal
 from absl import flags
 
 import framework
-from framework import InputError, RunFolder, config_from_flags, local_path, log, run_command
+from framework import InputError, RunFolder, internal, log
+from framework.internal import config_from_flags, local_path, run_command
 
 from .outputs import claim
 
@@ -34,11 +35,11 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         raise InputError("no source was given. List run folders or weight files after the flags.")
     if FLAGS.keep_order and FLAGS.count:
         raise InputError("--count chooses by loss, so it cannot go with --keep_order. Leave one out.")
-    claim(output, FLAGS.overwrite, framework.is_our_bank)
+    claim(output, FLAGS.overwrite, internal.is_our_bank)
     config = config_from_flags(FLAGS.config or _config_of_a_run(sources), overrides, for_training=False)
     experiment = framework.Experiment(config)
     if not FLAGS.keep_order:
-        sources = framework.pick_teachers(experiment, sources, FLAGS.count or len(sources), classes)
+        sources = internal.pick_teachers(experiment, sources, FLAGS.count or len(sources), classes)
     scan: Literal["refuse", "off"] = "refuse" if FLAGS.scan else "off"
     framework.on_chief(lambda: framework.make_bank(experiment, sources, output, FLAGS.dtype, classes, scan))
     log.info("Wrote %s: %d examples, %d teacher(s).", output, len(experiment.dataset.train), len(sources))

@@ -16,7 +16,8 @@ import numpy as np
 from absl import flags
 
 import framework
-from framework import InputError, atomic_folder, local_path, locked, log, progress, run_command, write_json
+from framework import InputError, internal, log, progress
+from framework.internal import atomic_folder, local_path, locked, run_command, write_json
 
 from .archives.parquet import Parquet
 from .archives.series import find_series
@@ -79,7 +80,7 @@ def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str
     archive = Parquet(*given) if training[0].suffix == ".parquet" else WebDataset(*given, root)
     labels = {name: archive.labels(files) for name, files in splits.items()}
     known = labels.get("train") or labels["training"]
-    if set(known.values) <= {framework.ABSENT} and not FLAGS.class_names:
+    if set(known.values) <= {internal.ABSENT} and not FLAGS.class_names:
         raise InputError(
             f"{training[0]} has no labelled image. Name the labels with --label_column, or if there are none, the "
             "classes with --class_names. If it is a packed folder of images, unpack it."
@@ -92,7 +93,7 @@ def _write_archives(splits: dict[str, list[Path]], folder: Path) -> Sequence[str
             del labels[name]
     # "test" comes before "val" and "validation", as it does when the shards are read.
     evaluation = next((labels[name] for name in sorted(labels) if labels[name] is not known), None)
-    classes = framework.find_classes(known, evaluation, archive.class_names, FLAGS.class_names, FLAGS.joined_labels)
+    classes = internal.find_classes(known, evaluation, archive.class_names, FLAGS.class_names, FLAGS.joined_labels)
     if classes.objections:
         raise InputError(classes.objections[0])
     numbers = {name: classes.numbers(own, is_training=own is known) for name, own in labels.items()}
@@ -108,7 +109,7 @@ def _write_rows(examples: Iterator[tuple[str, bytes, int]], total: int, folder: 
     def records(count: int) -> Iterator[bytes]:
         for place, image, label in itertools.islice(examples, count):
             advance(1)
-            if not (problem := framework.image_problem(image)):
+            if not (problem := internal.image_problem(image)):
                 yield make_record(image, label)
             elif FLAGS.skip_bad_images:
                 skipped.append(place.rstrip(","))
@@ -129,14 +130,14 @@ def _shard_sizes(total: int) -> list[int]:
 def _write_split(split: "framework.Split", folder: Path, name: str) -> None:
     def record(index: int) -> bytes:
         (image,) = split.read(np.array([index]))
-        if problem := framework.image_problem(image):
+        if problem := internal.image_problem(image):
             raise InputError(
                 f"{split.describe(index)} cannot be decoded: {problem}. Remove it, or pass --skip_bad_images."
             )
         return make_record(image, split.labels[index])
 
     def records(indices: np.ndarray) -> Iterator[bytes]:
-        for data in framework.prefetched(record, indices.tolist(), threads=8):
+        for data in internal.prefetched(record, indices.tolist(), threads=8):
             yield data
             advance(1)
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import framework
-from framework import InputError, atomic, digest, read_json
+from framework import InputError, digest, internal
+from framework.internal import atomic, read_json
 
 FOR_RUNTIMES = (".onnx", ".tflite")
 MARK = b"Stillhouse, with the class names "
@@ -57,7 +58,7 @@ def write_model(stored: "framework.StoredNetwork", output: Path) -> None:
     with contextlib.ExitStack() as both:
         if names:
             both.enter_context(atomic(_names_file(output))).write_text(json.dumps(names, indent=2) + "\n", "utf-8")
-        framework.write_keras_file(stored.model, stored.facts(), partial := both.enter_context(atomic(output)))
+        internal.write_keras_file(stored.model, stored.facts(), partial := both.enter_context(atomic(output)))
         with zipfile.ZipFile(partial, "a") as archive:
             archive.comment = _mark(names)
     if not names:

@@ -18,14 +18,15 @@ from typing import TextIO
 from absl import flags
 
 import framework
-from framework import InputError, atomic, class_name, local_path, run_command
+from framework import InputError, internal
+from framework.internal import atomic, class_name, local_path, run_command
 
 from .outputs import begins_with, claim, load_plugins_of
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", None, "The CSV file to write. Default: the standard output.", flag_values=FLAGS)
 flags.DEFINE_integer("top", 5, "How many classes to give for each image.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_list("image_size", [], "A side, or HEIGHT,WIDTH. Default: the model's own.", flag_values=FLAGS)
+flags.DEFINE_list("image_size", [], "A resolution, or HEIGHT,WIDTH. Default: the model's own.", flag_values=FLAGS)
 flags.DEFINE_integer("batch_size", 64, "Images at once.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_integer(
     "bit_depth", None, "The bits in use in 16-bit images. Default: the run's.", 8, 16, flag_values=FLAGS
@@ -45,7 +46,7 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
         claim(output, FLAGS.overwrite, begins_with(b"file,class_1,probability_1"))
     load_plugins_of(overrides)
     if len(FLAGS.image_size) > 2 or not all(side.isdecimal() and 0 < int(side) <= 4096 for side in FLAGS.image_size):
-        raise InputError("--image_size takes a side or HEIGHT,WIDTH, each from 1 to 4096.")
+        raise InputError("--image_size takes a resolution or HEIGHT,WIDTH, each from 1 to 4096.")
     predictor = framework.Predictor(source, list(map(int, FLAGS.image_size)), FLAGS.batch_size, FLAGS.bit_depth)
     top = min(FLAGS.top, len(predictor.class_names))
     # Classes without names go by their numbers, which may stay numbers.
@@ -64,14 +65,15 @@ def main(arguments: list[str], overrides: dict[str, str]) -> None:
 
 
 def _labels_by_folder(files: list[Path], class_names: Sequence[str]) -> dict[Path, str]:
-    """A file's nearest folder that is named after a class, or that lies beside such a folder, as a new class does."""
+    """A file's outermost folder that is named after a class, or that lies beside such a folder, as a new class does."""
     folders = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
     known = set(class_names)
     # A folder that holds all of the images, such as runs/0/photos, is a class only if they lie in it directly.
     shared = set.intersection(*(set(parent.parents) for parent in {file.parent for file in files}))
     splits = {folder.parent for folder in folders - shared if class_name(folder.name) in known}
-    found = {file: next((each for each in file.parents if each.parent in splits), None) for file in files}
-    return {file: class_name(folder.name) for file, folder in found.items() if folder}
+    found = {file: next((each for each in reversed(file.parents) if each.parent in splits), None) for file in files}
+    labels = {file: class_name(folder.name) for file, folder in found.items() if folder}
+    return {file: name for file, name in labels.items() if name in known or not internal.NO_LABEL.fullmatch(name)}
 
 
 def _images_at(path: Path) -> list[Path]:
@@ -79,7 +81,7 @@ def _images_at(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise InputError(f"there is no image or folder at {path}. Correct the path.")
-    if not (found := framework.list_images(path).images()):
+    if not (found := internal.list_images(path).images()):
         raise InputError(f"{path} holds no image. Correct the path.")
     return [Path(file) for file in found]
 

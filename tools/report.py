@@ -11,7 +11,8 @@ from pathlib import Path
 
 from absl import flags
 
-from framework import InputError, StillhouseError, atomic, load_tensorflow, local_path, log, run_command
+from framework import InputError, StillhouseError, load_tensorflow, log
+from framework.internal import atomic, local_path, run_command
 
 from .outputs import FOR_RUNTIMES, begins_with
 from .reports import formats

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import venv
 
-from framework import torch_environment
+from framework.internal import torch_environment
 
 # timm imports torchvision, which must be chosen together with its torch. SigLIP's tokenizer needs the last two.
 PACKAGES = ("torch>=2.6", "torchvision", "timm", "transformers>=5", "numpy", "sentencepiece", "protobuf")

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from absl import flags
 
-from framework import InputError, local_path, log, run_command
+from framework import InputError, log
+from framework.internal import local_path, run_command
 
 from .reports.arms import choose_baseline, collect_arms
 from .reports.formats import markdown

@@ -387,7 +387,7 @@ class Experiment:
             raise InputError("the run has no teacher with a classifier. Leave out --classifier=teacher.")
         dataset, seen = self.data.sizes.teacher, [teacher.trained_on]
         seen += [dataset.train.checksums[self.data.labelled_rows]] if teacher.is_fitted else []
-        model, seed = teacher.keras_models()[0], dataset.label_seed if teacher.is_fitted else None
+        model, seed = teacher.keras_models()[0], dataset.label_seed if teacher.is_fitted else teacher.label_seed
         looks = dataset.class_names, input_shape(model, dataset.image_shape)[:2], dataset.reading
         return StoredNetwork(model, *looks, True, np.concatenate(seen), seed, source="the run's teacher")
 

@@ -12,8 +12,8 @@ from ..base.checksums import are_among
 from ..base.console import log, progress
 from ..base.errors import InputError
 from ..contracts import UNLABELLED, Dataset, Teacher, Vetting
-from ..data.guesses import Guesses
-from ..data.subsets import spread
+from ..data.predictions import Predictions
+from ..data.subsets import fixed_sample
 from ..engine.evaluators import Classifier
 from ..engine.inference import Inference, scores
 from ..nets.network import Network
@@ -33,11 +33,11 @@ class Sample:
     """The networks' logits on a fixed sample of these labelled `rows`."""
 
     def __init__(self, inference: Inference, rows: np.ndarray, logits_of: Logits) -> None:
-        self._inference, self._logits_of, self._rows = inference, logits_of, np.sort(spread(rows, EXAMPLES))
+        self._inference, self._logits_of, self._rows = inference, logits_of, np.sort(fixed_sample(rows, EXAMPLES))
         none = np.zeros((0, inference.dataset.classes, 0))
         self._logits = _on_rows(inference, logits_of, self._rows, "scoring") if len(rows) else none
         self._labels = inference.dataset.train.labels[self._rows]
-        self.guesses = [Guesses(top, self._labels, inference.dataset.classes) for top in self._logits.argmax(1).T]
+        self.guesses = [Predictions(top, self._labels, inference.dataset.classes) for top in self._logits.argmax(1).T]
 
     @classmethod
     def of_teacher(cls, inference: Inference, rows: np.ndarray, teacher: Teacher) -> "Sample":
@@ -106,7 +106,7 @@ class Sample:
             each = (self._logits_of(form.of(images), batch) for form in forms)
             return np.stack([logits[..., number].argmax(1) for logits in each], 1)
 
-        places = np.sort(spread(np.arange(len(self._rows)), PROBE_EXAMPLES))
+        places = np.sort(fixed_sample(np.arange(len(self._rows)), PROBE_EXAMPLES))
         found = _on_rows(self._inference, tops, self._rows[places], "trying other normalisations").T
         own = dataclasses.replace(
             self.guesses[number], top=self.guesses[number].top[places], labels=self._labels[places]
@@ -212,7 +212,7 @@ def _wrong_values(logits: np.ndarray) -> str | None:
     return None
 
 
-def _wrong_order(guesses: Guesses, dataset: Dataset, advice: Callable[[np.ndarray], str]) -> str | None:
+def _wrong_order(guesses: Predictions, dataset: Dataset, advice: Callable[[np.ndarray], str]) -> str | None:
     if (order := guesses.order_as_text(dataset.class_names)) is not None:
         cause = "with the classes sorted as text (0, 1, 10, 11, 2, ...), as Keras and torchvision sort folders"
     elif (order := guesses.better_order()) is not None:
@@ -235,7 +235,7 @@ def _teachers_order(order: np.ndarray) -> str:
     )
 
 
-def _at_chance(guesses: Guesses, vetting: Vetting) -> str | None:
+def _at_chance(guesses: Predictions, vetting: Vetting) -> str | None:
     if not guesses.is_near_chance:
         return None
     if vetting.trusted:

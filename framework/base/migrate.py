@@ -61,6 +61,15 @@ def read_config(file: Path) -> Record:
     return config
 
 
+def kept_class_names(folder: Path, dataset: Record) -> Record:
+    """Overrides for a run with a class that is named as unlabelled images are now, such as "untagged" or "-1"."""
+    file = folder / "classes.json"
+    names = read_json(file) if dataset.get("class_names") == () and file.is_file() else []
+    marks = r"(?i)_*(unlabell?ed|untagged|unannotated|no[ _]label)_*|nan|null|none|n/?a|-1"
+    is_affected = isinstance(names, list) and any(re.fullmatch(marks, str(name)) for name in names)
+    return {"dataset.class_names": names} if is_affected else {}
+
+
 def _is_of_hub(sources: list[str] | None) -> bool:
     return any(
         re.search(r"^hf://|config\.json$", str(each)) or Path(each, "model.safetensors").is_file()

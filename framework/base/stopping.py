@@ -33,7 +33,7 @@ def reason() -> str:
 
 
 def stopped(cause: str) -> Stopped:
-    return Stopped(f"Stopped by {cause}. Nothing is lost: run the same command to go on.")
+    return Stopped(f"Stopped by {cause}. Nothing is lost: run the same command to resume.")
 
 
 def heartbeat() -> None:

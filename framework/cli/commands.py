@@ -25,14 +25,17 @@ def run_command(main: Main, own_flags: flags.FlagValues, stoppable: bool = True)
 
     A `stoppable` command ends on a signal at its next safe place, with status 75; any other ends at once.
     """
+    for number in SIGNALS if stoppable else ():  # What a second signal meets while the process winds down.
+        signal.signal(number, lambda *_: None)
+    with listening() if stoppable else contextlib.nullcontext():
+        status = exit_status_of(main, own_flags)
+    _exit(status)
+
+
+def exit_status_of(main: Main, own_flags: flags.FlagValues) -> int:
+    """Runs the command of `sys.argv`, and prints what went wrong."""
     try:
-        if not stoppable:
-            status = _call(main, own_flags)
-        else:
-            for number in SIGNALS:  # What a second signal meets while the process winds down.
-                signal.signal(number, lambda *_: None)
-            with listening():
-                status = _call(main, own_flags)
+        status = _call(main, own_flags)
     except StillhouseError as error:
         print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
         status = error.exit_status
@@ -43,7 +46,7 @@ def run_command(main: Main, own_flags: flags.FlagValues, stoppable: bool = True)
         is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EPIPE)
         print(f"error: cannot write the output: {error}" if is_full else traceback.format_exc(), file=sys.stderr)
         status = 1
-    _exit(status)
+    return status
 
 
 def config_from_flags(spec: str, overrides: dict[str, str], *, for_training: bool = True) -> dict[str, Any]:

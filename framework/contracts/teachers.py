@@ -67,6 +67,8 @@ class Teacher(ABC):
     objections: Sequence[str] = ()
     # The `Split.checksums` of the images that it is known to have trained on. No student is scored on those.
     trained_on: np.ndarray = np.zeros(0, np.uint64)
+    # The `label_seed` of the hidden or noisy labels that it has learned from, if any.
+    label_seed: int | None = None
 
     def prepare(self) -> None:  # noqa: B027
         """Does the slow work, such as training. Every worker calls it, once the whole config has proved valid."""

@@ -25,7 +25,7 @@ from ..base.files import digest, local_path, read_json, write_json
 from ..base.versions import BANK
 from ..contracts import Dataset
 from ..contracts.datasets import other_labels
-from .guesses import STRETCH_ROWS, Guesses
+from .predictions import STRETCH_ROWS, Predictions
 
 MAGIC = b"STILLHOUSE-BANK\n"
 PIECE_BYTES, MAX_TRAILER_BYTES = 32 << 20, 256 << 20
@@ -122,7 +122,7 @@ class Bank:
             raise self._refusal("fails its checksum")
         rows = self._dataset.train.labelled(np.arange(len(self._logits)))
         labels, classes = self._dataset.train.labels[rows], self._dataset.classes
-        teachers = (Guesses(top, labels, classes) for top in np.concatenate(tops)[rows].T)
+        teachers = (Predictions(top, labels, classes) for top in np.concatenate(tops)[rows].T)
         can_tell = len(rows) >= min(STRETCH_ROWS, len(self._logits))
         if can_tell and not self._header and (share := max(teachers, key=lambda each: each.accuracy).misplaced(rows)):
             raise self._refusal(f"agrees with the labels on {share}, so those belong to other images or another order")
@@ -131,7 +131,7 @@ class Bank:
     def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         logits, _ = _open(self.path, mmap.MADV_SEQUENTIAL)
         rows = max(1, PIECE_BYTES // logits[0].nbytes)
-        with progress("checking the bank", len(logits), "rows") as advance:
+        with progress("checking the bank", len(logits), "examples") as advance:
             for start in range(0, len(logits), rows):
                 piece = np.ascontiguousarray(logits[start : start + rows])
                 yield start, piece

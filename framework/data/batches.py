@@ -18,7 +18,7 @@ from ..contracts import Dataset, Draws, Plan, Replaying, Stream, Teacher, stream
 from ..hardware.cluster import Cluster
 from .images import process_images
 from .order import Order
-from .subsets import spread
+from .subsets import fixed_sample
 from .views import Views
 
 # Small batches are made several steps at a time, which divides what each costs Python and the copy to a GPU.
@@ -27,7 +27,7 @@ MAX_STEPS_AT_ONCE, MAX_VALUES_AT_ONCE = 16, 2**23
 COPYING_THREADS = 2
 
 
-class Share(NamedTuple):
+class ReplicaBatch(NamedTuple):
     """One replica's part of a batch."""
 
     # [micro-batches, examples * views, height, width, channels] of bytes or floats. An example's views are adjacent.
@@ -121,7 +121,7 @@ class Batches:
         image = np.asarray(self.dataset.train.read(self.order.rows[:1]))
         return tf.TensorSpec([count, *image.shape[1:]], image.dtype)
 
-    def between(self, first_step: int, last_step: int) -> Generator[list[Share], None, None]:
+    def between(self, first_step: int, last_step: int) -> Generator[list[ReplicaBatch], None, None]:
         """For each step, a share for each local device, already on it."""
         runs = self._runs_of_steps(first_step, last_step)
         with contextlib.ExitStack() as stack:
@@ -132,18 +132,20 @@ class Batches:
                 ready = (self._on_devices(each) for each in made)
             yield from itertools.chain.from_iterable(ready)
 
-    def without_prefetching(self, first_step: int, last_step: int) -> Iterator[list[Share]]:
+    def without_prefetching(self, first_step: int, last_step: int) -> Iterator[list[ReplicaBatch]]:
         for steps in self._runs_of_steps(first_step, last_step):
             yield from self._on_devices(self._on_host(steps))
 
-    def at(self, step: int) -> list[Share]:
+    def at(self, step: int) -> list[ReplicaBatch]:
         return next(self.without_prefetching(step, step + 1))
 
     def views_of(self, epoch: int) -> Iterator[tf.Tensor]:
         """The student's micro-batches in an epoch, whichever worker they belong to."""
         steps = range(epoch * self.plan.steps_per_epoch, (epoch + 1) * self.plan.steps_per_epoch)
         rows = self.order(epoch)[: len(steps) * self.plan.batch_size]
-        rows = spread(rows, len(rows)) if self.order.sampler else rows  # Its first rows may be a kind of their own.
+        rows = (
+            fixed_sample(rows, len(rows)) if self.order.sampler else rows
+        )  # Its first rows may be a kind of their own.
         for step, replica in itertools.product(steps, range(self.cluster.replicas)):
             yield from tf.cast(self._shares(rows, range(step, step + 1), replica).images[0], tf.float32)
 
@@ -176,21 +178,21 @@ class Batches:
             yield range(step, step + count)
             step += count
 
-    def _on_host(self, steps: range) -> list[Share]:
+    def _on_host(self, steps: range) -> list[ReplicaBatch]:
         rows = self.order(steps[0] // self.plan.steps_per_epoch)
         return [self._shares(rows, steps, replica) for replica in self._replicas]
 
-    def _on_devices(self, stacks: list[Share]) -> list[list[Share]]:
+    def _on_devices(self, stacks: list[ReplicaBatch]) -> list[list[ReplicaBatch]]:
         """From each replica's stack of steps to each step's shares."""
         by_replica = [unstacker.rows(*stack) for unstacker, stack in zip(self._unstackers, stacks, strict=True)]
-        return [[Share(*fields) for fields in step] for step in zip(*by_replica, strict=True)]
+        return [[ReplicaBatch(*fields) for fields in step] for step in zip(*by_replica, strict=True)]
 
     def _stored(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         if self._replaying:
             return self._replaying.recall(indices, epoch)
         return self.teacher.read(indices) if self.teacher else np.zeros((len(indices), 0), np.float32)
 
-    def _shares(self, epochs_rows: np.ndarray, steps: range, replica: int) -> Share:
+    def _shares(self, epochs_rows: np.ndarray, steps: range, replica: int) -> ReplicaBatch:
         """A replica's shares of these steps, stacked."""
         (epoch, first), size = divmod(steps[0], self.plan.steps_per_epoch), self.plan.batch_size
         batches = epochs_rows[first * size :][: len(steps) * size].reshape(len(steps), size).copy()
@@ -204,7 +206,7 @@ class Batches:
             ]
             return self._prepare(*by_step, batches, np.array([(step, replica) for step in steps], np.int64))
 
-        return Share(*process_images(self.dataset.train, indices, prepare))
+        return ReplicaBatch(*process_images(self.dataset.train, indices, prepare))
 
     def _for_each_step(self, *stacks: tf.Tensor) -> Sequence[tf.Tensor]:
         if self._is_large:  # A loop would copy the views once more, to stack them.
@@ -221,7 +223,7 @@ class Batches:
         stored: tf.Tensor,
         batch: tf.Tensor,
         step_and_replica: tf.Tensor,
-    ) -> Share:
+    ) -> ReplicaBatch:
         plan, micro = self.plan, self.micro_batch_size
         step, replica = tf.unstack(step_and_replica)
         places = replica * self._share_size + np.arange(self._share_size)
@@ -246,7 +248,9 @@ class Batches:
         numbers = (step * plan.batch_size + places[::micro]) // micro
         theirs = tf.zeros([0]) if self.views.are_shared else theirs
         images, theirs, labels, stored = map(self._by_micro_batch, (images, theirs, labels, stored))
-        return Share(images, theirs, labels, stored, numbers, self._seeds(numbers), tf.reshape(batch, [-1, micro]))
+        return ReplicaBatch(
+            images, theirs, labels, stored, numbers, self._seeds(numbers), tf.reshape(batch, [-1, micro])
+        )
 
     def _seeds(self, numbers: tf.Tensor) -> tf.Tensor:
         """They are made here since a random operation takes its own seed from the host, which would wait for it."""

@@ -125,6 +125,9 @@ class Classes:
 
     def _number(self, label: Label, labels: Labels) -> int:
         text = labels.texts[label]
+        if text not in self._by_name and re.fullmatch(r"-?\d+(\.0)?", text):  # pandas writes some splits as floats.
+            whole = text.removesuffix(".0")
+            text = f"{whole}.0" if f"{whole}.0" in self._by_name else whole
         if label == UNLABELLED and not self._has_minus_one:
             return UNLABELLED
         if self._by_number and (isinstance(label, int) or text not in self._by_name) and text.isdecimal():
@@ -140,8 +143,8 @@ class Classes:
                 "Correct it, or list all classes in class_names."
             )
         raise InputError(
-            f"{labels.place_of(label)} is in the class '{text}', which is none of the training split's; those begin "
-            f"{list(self.names[:5])}. Rename or move it, or list all classes in class_names."
+            f"{labels.place_of(label)} is in the class '{text}', which is none of the training split's. Its first "
+            f"classes are {list(self.names[:5])}. Rename or move it, or list all classes in class_names."
         )
 
 
@@ -189,7 +192,7 @@ def _as_stated(names: list[str], listed: list[str], texts: Mapping[Label, str]) 
         return Classes(tuple(names), by_name, [by_name.get(name, UNLABELLED) for name in listed], has_minus_one)
     if is_in_list and by_name.keys() & {name for name in listed if not name.isdecimal()}:
         raise InputError(
-            f"class_names has only some of the data's own classes, which begin {listed[:5]}. List all of those, or "
+            f"class_names has only some of the data's own classes, which begin {listed[:5]}. List all the classes, or "
             "give each of them a new name."
         )
     are_named = all(str(number) in by_name for number in numbers) or any(map(str.isdecimal, names))

@@ -111,6 +111,6 @@ def _held_out_rows(split: Split, rows: np.ndarray, holdout: float) -> np.ndarray
     return np.sort(rows[np.argsort(split.checksums[rows], kind="stable")[:count]])
 
 
-def spread(rows: np.ndarray, count: int) -> np.ndarray:
+def fixed_sample(rows: np.ndarray, count: int) -> np.ndarray:
     """A fixed sample, since stored order may be by class. Unlike `Generator`, `RandomState` never changes."""
     return np.random.RandomState(0).permutation(rows)[:count]

@@ -51,7 +51,7 @@ class Evaluators:
             for key, values in evaluator.measure(classify, own, labels.copy()).items():
                 if np.shape(values)[:1] != labels.shape:
                     raise InputError(
-                        f"the evaluator {name} gives '{key}' the shape {np.shape(values)}. Give a row an image."
+                        f"the evaluator {name} gives '{key}' the shape {np.shape(values)}. Return a value per image."
                     )
                 sums[name][key] = np.array(values) if evaluator.keeps_rows else np.sum(values, 0, dtype=np.float64)
         return sums

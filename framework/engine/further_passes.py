@@ -13,7 +13,6 @@ class Gradients:
 
     def __init__(self) -> None:
         self._tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
-        self._originals: list[tuple[tf.Tensor, tf.Tensor]] = []
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -24,21 +23,14 @@ class Gradients:
         if self._tape:
             self._tape.watch(pixels)
 
-    def copy_for_loss(self, original: tf.Tensor, leading: Sequence[int]) -> tf.Tensor:
-        """As float32 [examples, views, ...]. The logits do not follow from that copy, so its original is noted."""
-        copy = tf.reshape(tf.cast(original, tf.float32), [*leading, *original.shape[1:]])
-        self._originals.append((copy, original))
-        return copy
-
     def __call__(self, values: tf.Tensor, by: tf.Tensor) -> tf.Tensor:
-        source = next((original for copy, original in self._originals if copy is by), by)
-        found = self._tape.gradient(values, source) if self._tape else tf.gradients(values, source)[0]
+        found = self._tape.gradient(values, by) if self._tape else tf.gradients(values, by)[0]
         if found is None:
             raise InputError(
                 "the loss asks for the gradient of values by a tensor that they do not depend on. Give the very "
                 "features or pixels that they came from. For the teacher's gradient, call batch.run_teacher."
             )
-        return tf.reshape(tf.cast(tf.convert_to_tensor(found), tf.float32), by.shape)
+        return tf.convert_to_tensor(found)
 
 
 def check_pixels(pixels: tf.Tensor, image_shape: Sequence[int]) -> None:

@@ -146,10 +146,7 @@ class Objective:
             seeds = batch.seeds[: self.network.seed_count]
             seeds = seeds + np.array([len(passes) * SEED_STRIDE, 0]) if passes else seeds
             passes.append(forward := self._student([*model_weights, *state.statistics], pixels, training, seeds))
-            features = {
-                name: gradients.copy_for_loss(each, pixels.shape[:2]) for name, each in forward.features.items()
-            }
-            return StudentOutputs(gradients.copy_for_loss(forward.logits, pixels.shape[:2]), features)
+            return StudentOutputs(forward.logits, forward.features)
 
         def run_teacher(pixels: tf.Tensor) -> TeacherOutputs:
             gradients.watch(pixels)
@@ -191,13 +188,15 @@ class Objective:
     def _student(self, arrays: Tensors, pixels: tf.Tensor, training: bool, seeds: tf.Tensor) -> Forward:
         images, features = _as_images(pixels), self.loss.student_features
         with part("model"), without_interception(), self._kernels():
-            options: dict[str, Any] = {
-                "precision": self.plan.precision,
-                "features": features,
-                "seeds": seeds,
-                "casts_features": False,
-            }
-            return self.network(arrays, images, training=training, **options)
+            return self.network(
+                arrays,
+                images,
+                training=training,
+                precision=self.plan.precision,
+                features=features,
+                seeds=seeds,
+                leading=pixels.shape[:2],
+            )
 
     def _teacher(self, weights: Tensors, pixels: tf.Tensor, batch: MicroBatch) -> TeacherOutputs:
         assert self.teacher

@@ -41,6 +41,10 @@ class Parts:
         """One flat vector. Each part costs a backward pass, which TensorFlow drops where its result is not used."""
         if not self._terms:
             return tf.zeros([0])
+        if tf.executing_eagerly():
+            raise InputError(
+                "this optimizer takes a gradient apart, which needs a graph. Debug with another optimizer."
+            )
         ends = {name: terms[name] for names in self._terms.values() for name in names}
         stops = list({id(end): end for end in ends.values()}.values())
         slopes = dict(zip(map(id, stops), tf.gradients(loss, stops, stop_gradients=stops), strict=True))

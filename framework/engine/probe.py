@@ -56,7 +56,7 @@ class HessianProbe:
         """Images, and labels that are weighed for the mean. The last batch is filled up with examples of no weight."""
         split, size = self._inference.dataset.train, min(self._batch_size, len(rows))
         if not len(rows) or UNLABELLED in split.labels[rows]:
-            raise InputError("an evaluator probes no rows, or unlabelled ones. Give it labelled training rows.")
+            raise InputError("an evaluator probes no examples, or unlabelled ones. Give the indices of labelled ones.")
         if not np.array_equal(rows, self._rows):
             self._rows, self._batches = rows.copy(), []
             for batch in np.split(rows, range(size, len(rows), size)):

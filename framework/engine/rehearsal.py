@@ -79,10 +79,9 @@ class Rehearsal:
             return NoTeacher()
         shapes = {name: teacher.feature_shapes(name) for name in self._loss.teacher_features}
         maps = {name: [_zeros(pixels, shape) for shape in each] for name, each in shapes.items()}
-        logits, features = (
-            _zeros(pixels, [self._dataset.classes, teacher.count]),
-            Declared(maps, "Loss.teacher_features"),
-        )
+        sources = pixels, *(each for own in maps.values() for each in own)
+        logits = tf.add_n([_zeros(each, [self._dataset.classes, teacher.count]) for each in sources])
+        features = Declared(maps, "Loss.teacher_features")
         return TeacherOutputs(logits, features) if teacher.has_logits else NoLogits(features)
 
 

@@ -161,7 +161,7 @@ class StateStore:
                 changed[group][name] = np.asarray(weight)
         return changed
 
-    def take_tally(self) -> dict[str, float]:
+    def take_metric_sums(self) -> dict[str, float]:
         """The sums since the last call. This waits for the device."""
         sums = self.variables.tally.numpy()
         self.variables.tally.assign(np.zeros_like(sums))

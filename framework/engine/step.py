@@ -17,7 +17,7 @@ import tensorflow as tf
 from ..base.calls import LeanFunction, Unstacker
 from ..base.console import log
 from ..contracts import TeacherOutputs, Tensors, Update
-from ..data.batches import Share
+from ..data.batches import ReplicaBatch
 from ..hardware.devices import tensor_float_32
 from ..hardware.programs import Program
 from .learner import Learner
@@ -44,18 +44,29 @@ class Step:
         self.packing: Packing | None = None
         self._run: LeanFunction | None = None
 
-    def __call__(self, shares: Sequence[Share], step: int, votes: tuple[bool, ...] = ()) -> tf.Tensor | None:
+    def __call__(self, shares: Sequence[ReplicaBatch], step: int, votes: tuple[bool, ...] = ()) -> tf.Tensor | None:
         """Makes update number `step`, from 0. The workers' `votes` ride on the all-reduce, and come back summed."""
         function = self._run or self.function(shares[0])
         with tensor_float_32(self._settings.tf32):
             results = function(*self.arguments(shares, step, votes))
         return results[0] if votes else None
 
+    def eagerly(self, shares: Sequence[ReplicaBatch], step: int) -> None:
+        """The same update without a graph, on a lone replica."""
+        self.packing, before = Packing(1, is_unrolled=True), tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            self._alone(self._sum_of_passes, *map(tf.convert_to_tensor, self.arguments(shares, step, ())))
+        finally:
+            tf.config.run_functions_eagerly(before)
+
     def wait(self) -> None:
         """Until the device has done the steps so far."""
         self.learners[0].diverged_at()
 
-    def arguments(self, shares: Sequence[Share], step: int, votes: tuple[bool, ...]) -> list[tf.Tensor | np.ndarray]:
+    def arguments(
+        self, shares: Sequence[ReplicaBatch], step: int, votes: tuple[bool, ...]
+    ) -> list[tf.Tensor | np.ndarray]:
         """Those of the `function`: each local replica's clocks and share, and its votes if there are other replicas."""
         clocks = zip(*(each.clocks.at(step) for each in self.learners), strict=True)
         if self._cluster.replicas == 1:
@@ -63,7 +74,7 @@ class Step:
         by_replica = zip(clocks, shares, self._votes_on_devices(votes), strict=True)
         return [each for own_clocks, share, own_votes in by_replica for each in (*own_clocks, *share, own_votes)]
 
-    def function(self, share: Share) -> LeanFunction:
+    def function(self, share: ReplicaBatch) -> LeanFunction:
         """The step as one function, for shares like this one."""
         cluster, xla = self._cluster, self._xla
         packing = self.packing = self._choose_packing(self._micro_batches(share))
@@ -113,10 +124,10 @@ class Step:
 
         return cluster.strategy.experimental_local_results(cluster.strategy.run(on_replica))
 
-    def _apart(self, tensors: Sequence[tf.Tensor]) -> tuple[Tensors, Share]:
-        return list(tensors[: len(self.learners)]), Share(*tensors[len(self.learners) :])
+    def _apart(self, tensors: Sequence[tf.Tensor]) -> tuple[Tensors, ReplicaBatch]:
+        return list(tensors[: len(self.learners)]), ReplicaBatch(*tensors[len(self.learners) :])
 
-    def _sum_of_passes(self, replica: int, clocks: Tensors, share: Share, votes: tf.Tensor) -> tf.Tensor:
+    def _sum_of_passes(self, replica: int, clocks: Tensors, share: ReplicaBatch, votes: tf.Tensor) -> tf.Tensor:
         """The replica's `Results` for each learner, and its votes, as one vector."""
         assert self.packing
         read = [learner.read(replica, clock) for learner, clock in zip(self.learners, clocks, strict=True)]
@@ -165,7 +176,7 @@ class Step:
             learner.update(replica, clock, own, indices)
         return votes
 
-    def _micro_batches(self, share: Share) -> MicroBatch:
+    def _micro_batches(self, share: ReplicaBatch) -> MicroBatch:
         """Stacked on the first axis."""
         indices = tf.gather(share.indices, share.numbers % self._objective.micro_batches)
         fields = share.images, share.teacher_images, share.labels, share.stored

@@ -19,7 +19,7 @@ from ..config.resolve import Config, plugins_in, resolve_config
 from ..config.settings import OF_THE_ROWS
 from ..config.sources import INSTALL_ROOT, syntax_digest
 from ..contracts import Pruner
-from ..data.subsets import Subset, per_class, spread
+from ..data.subsets import Subset, fixed_sample, per_class
 from ..nets.network import Network
 from ..pruning.cutting import shapes_digest, with_channels
 from ..pruning.groups import Groups
@@ -85,7 +85,9 @@ def build_pruner(experiment: Experiment) -> Pruner:
         or min(pruner.validation_per_class, pruner.multiple) < 1
         or min(pruner.teachers, pruner.warmup_per_class) < 0
     ):
-        raise InputError("a pruner needs judging examples in batches of 2 or more, and no count below 0. Correct it.")
+        raise InputError(
+            "a pruner needs validation examples in batches of 2 or more, and no count below 0. Correct it."
+        )
     return pruner
 
 
@@ -110,7 +112,7 @@ class Pruning(Job):
         if checks_inputs:
             experiment.check_inputs()
         if not len(experiment.data.labelled_rows):
-            raise InputError("a search judges its cuts on labelled training examples, and there are none. Label some.")
+            raise InputError("a search scores its cuts on labelled training examples, and there are none. Label some.")
         self._groups = groups = Groups(experiment.student.model, experiment.dataset.image_shape)
         if uncut := groups.uncut_layers:
             log.warning("These layers cannot be cut through, and keep their channels: %s.", ", ".join(uncut))
@@ -185,7 +187,7 @@ class Pruning(Job):
 def _judging_rows(experiment: Experiment, pruner: Pruner) -> np.ndarray:
     """Shuffled, since stored examples may be in the order of their classes, which would spoil batch statistics."""
     rows = per_class(experiment.dataset.train, experiment.rows.train, pruner.validation_per_class, last=True)
-    return spread(rows, len(rows))
+    return fixed_sample(rows, len(rows))
 
 
 def _warm_up(experiment: Experiment, pruner: Pruner) -> Experiment:

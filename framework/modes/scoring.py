@@ -65,7 +65,8 @@ def _on_its_classes(experiment: Experiment, names: Sequence[str]) -> Experiment:
     """If classes have been added since a network was trained, the data has only the images of the network's own."""
     dataset = experiment.stored_dataset
     known = [number for number, place in enumerate(places_by_name(names, dataset.class_names)) if place is not None]
-    if len(known) in (0, 1, dataset.classes):
+    # If the data also lacks one of the network's classes, a folder may only have been renamed.
+    if len(known) in (1, dataset.classes) or len(known) < max(len(names), 1):
         return experiment
     added = [name for number, name in enumerate(dataset.class_names) if number not in known]
     log.warning(

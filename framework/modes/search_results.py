@@ -8,7 +8,7 @@ from ..base.files import Arrays, atomic, digest
 from ..base.stopping import heartbeat
 from ..contracts import Pruner
 from ..data.leaks import describe_splits
-from ..data.subsets import spread
+from ..data.subsets import fixed_sample
 from ..engine.statistics import Estimator
 from ..nets.building import building
 from ..nets.network import Network
@@ -31,7 +31,7 @@ def write_results(
     seconds: float,
 ) -> dict[str, Any]:
     """Returns the summary. `original` has the arrays before the warm-up."""
-    last, rows = len(search.cuts), spread(experiment.rows.train, len(experiment.rows.train))
+    last, rows = len(search.cuts), fixed_sample(experiment.rows.train, len(experiment.rows.train))
     size = min(pruner.batch_size, len(rows))
     batches = rows[: len(rows) // size * size].reshape(-1, size)
 

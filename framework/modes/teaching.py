@@ -19,7 +19,7 @@ from ..base.files import PARTIAL_PREFIX, digest, local_path, sync, writing
 from ..base.locks import locked
 from ..contracts import Vetting
 from ..data.bank import PIECE_BYTES, is_our_bank, npy_header, trailer
-from ..data.subsets import spread
+from ..data.subsets import fixed_sample
 from ..engine.evaluators import Classifier
 from ..hardware.cluster import on_chief
 from ..storage.fitting import ClassList
@@ -44,7 +44,7 @@ def pick_teachers(experiment: Experiment, paths: Sequence[Stored], count: int, c
         if count < len(paths):
             raise InputError("teachers are picked by their loss, and no training example has a label. Take all.")
         return list(paths)
-    rows = np.sort(spread(held_out if len(held_out) and experiment.validation_split else train, JUDGING_EXAMPLES))
+    rows = np.sort(fixed_sample(held_out if len(held_out) and experiment.validation_split else train, JUDGING_EXAMPLES))
     losses, at_chance = {}, set()
     for path in paths:
         with experiment.cluster.together():

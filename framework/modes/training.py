@@ -183,7 +183,9 @@ class Training(Job):
         return Trainee(experiment, run, self._learner, checkpoint, stop_at_step, self._about_teacher, title)
 
     def _about_teacher(self, final: dict[str, Any]) -> dict[str, Any]:
-        on_test = final.get("teacher_accuracy") or self._taught_like._teacher_test_accuracy
+        first, own = self._taught_like.experiment, self.experiment
+        has_its_data = first.stored_dataset is own.stored_dataset and first.data.fingerprints == own.data.fingerprints
+        on_test = final.get("teacher_accuracy") or (self._taught_like if has_its_data else self)._teacher_test_accuracy
         entries = {"teacher_accuracy": self._teacher_scores or None, "teacher_test_accuracy": on_test}
         return {name: value for name, value in entries.items() if value is not None}
 

@@ -54,7 +54,7 @@ def listed(classes: Sequence[int | str], theirs: Sequence[str], count: int, want
     if not len(places) == len(set(places)) == wanted:
         raise InputError(
             f"the list of classes has {len(places)} entries, {len(set(places))} of them distinct, but the dataset has "
-            f"{wanted} classes. For each of those in turn, list the one of {title} that stands for it."
+            f"{wanted} classes. For each class in turn, list the one of {title} that stands for it."
         )
     return [int(place) for place in places]
 

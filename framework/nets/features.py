@@ -44,14 +44,29 @@ def find_feature(model: keras.Model, name: str) -> Feature:
 
 
 @contextlib.contextmanager
-def recording(features: Sequence[Feature], images: tf.Tensor) -> Iterator[dict[int, tf.Tensor]]:
-    """Yields a dict that fills with each feature, by its place, as the model runs. A layer's first call counts."""
-    seen = {place: images for place, (layer, _) in enumerate(features) if isinstance(layer, keras.layers.InputLayer)}
+def recording(features: Sequence[Feature], images: tf.Tensor, leading: Sequence[int]) -> Iterator[dict[int, tf.Tensor]]:
+    """Yields a dict that fills with each feature, by its place, as the model runs. A layer's first call counts.
+
+    A feature is float32, with the `leading` axes in place of its first. The model continues from that very tensor, so
+    the logits can be differentiated by it.
+    """
+    seen: dict[int, tf.Tensor] = {}
+
+    def noted(place: int, values: Any) -> Any:
+        if place in seen or not tf.is_tensor(values):
+            return values
+        seen[place] = tf.cast(tf.reshape(values, [*leading, *values.shape[1:]]) if leading else values, tf.float32)
+        same = tf.cast(seen[place], values.dtype)
+        return tf.reshape(same, [-1, *values.shape[1:]]) if leading else same
 
     def record(place: int, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        outputs = call(*arguments, **options)
-        seen.setdefault(place, arguments[0] if features[place].is_input else outputs)
-        return outputs
+        if features[place].is_input:
+            return call(noted(place, arguments[0]), *arguments[1:], **options)
+        return noted(place, call(*arguments, **options))
+
+    for place, (layer, _) in enumerate(features):
+        if isinstance(layer, keras.layers.InputLayer):
+            noted(place, images)
 
     with contextlib.ExitStack() as undo:
         for place, (layer, _) in enumerate(features):

@@ -36,7 +36,7 @@ def stock_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tuned(model: keras.Model, precision: str, fold: bool = False) -> Iterator[None]:
+def with_fast_kernels(model: keras.Model, precision: str, fold: bool = False) -> Iterator[None]:
     """Within this block the model computes in `precision`, with the kernels below.
 
     With `fold`, batch norm is folded into the convolution before it. No gradient then reaches that layer's output.

@@ -14,7 +14,7 @@ from ..base.migrate import without_marks
 from ..base.private_apis import all_layers
 from ..contracts import Tensors
 from .features import find_feature, recording
-from .kernels import tuned
+from .kernels import with_fast_kernels
 from .layout import Layout
 from .macs import count_macs
 
@@ -96,11 +96,11 @@ class Network:
         precision: str = "float32",
         features: Sequence[str] = (),
         seeds: tf.Tensor | None = None,
-        casts_features: bool = True,
+        leading: Sequence[int] = (),
     ) -> Forward:
         """One pass with `arrays`, ordered as `arrays()`. No variable is read or written.
 
-        Without `casts_features`, the features are the layers' own outputs, from which the logits follow.
+        With `leading`, such as [examples, views], the logits and the features have those axes in place of the first.
         """
         variables = [*self._weights, *self._statistics, *self._seeds]
         # tf.unstack would send integers from a GPU to the host.
@@ -109,7 +109,10 @@ class Network:
             id(variable): tf.cast(value, variable.dtype) for variable, value in zip(variables, values, strict=True)
         }
         model, layers = self.model, [find_feature(self.model, name) for name in features]
-        with tuned(model, precision, fold=not training and not features), recording(layers, images) as seen:
+        with (
+            with_fast_kernels(model, precision, fold=not training and not features),
+            recording(layers, images, leading) as seen,
+        ):
             outputs, updated, penalties = model.stateless_call(
                 [given[id(variable)] for variable in model.trainable_variables],
                 [given[id(variable)] for variable in model.non_trainable_variables],
@@ -120,14 +123,13 @@ class Network:
         given |= {id(variable): value for variable, value in zip(model.non_trainable_variables, updated, strict=True)}
         (logits,) = tf.nest.flatten(outputs)
         for place, name in enumerate(features):
-            if not tf.is_tensor(seen.get(place)):
+            if place not in seen:
                 raise InputError(
                     f"the layer of the feature '{name}' does not run, or gives several tensors. Choose another."
                 )
-        found = {name: seen[place] for place, name in enumerate(features)}
         return Forward(
-            tf.cast(logits, tf.float32),
-            {name: tf.cast(each, tf.float32) if casts_features else each for name, each in found.items()},
+            tf.cast(tf.reshape(logits, [*leading, *logits.shape[1:]]) if leading else logits, tf.float32),
+            {name: seen[place] for place, name in enumerate(features)},
             [tf.cast(given[id(variable)], tf.float32) for variable in self._statistics],
             tf.add_n([tf.zeros([]), *(tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties)]),
         )

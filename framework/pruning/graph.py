@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..base.errors import InputError
 from ..base.private_apis import graph_of, thawed
-from ..nets.kernels import tuned
+from ..nets.kernels import with_fast_kernels
 
 # Tensors go by number.
 PIXELS = 0
@@ -74,7 +74,10 @@ class Graph:
         but flips enough ReLUs to move a channel's gradient by some percent.
         """
         values, weights = dict(values), self.model.weights
-        with tuned(self.model, "float32"), keras.StatelessScope([(weights[at], each) for at, each in arrays.items()]):
+        with (
+            with_fast_kernels(self.model, "float32"),
+            keras.StatelessScope([(weights[at], each) for at, each in arrays.items()]),
+        ):
             for call in self.calls[start:end]:
                 outputs = call.run([values[number] for number in call.inputs], precise)
                 values |= zip(call.outputs, tf.nest.flatten(outputs), strict=True)

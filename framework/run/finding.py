@@ -101,7 +101,8 @@ def cached_run(experiment: Experiment, kind: str, *details: object) -> RunFolder
 
 def resumed(requested: Experiment, stored: StoredRun, counted_config: Config) -> Experiment:
     """The requested experiment with the stored run's decisions, and with any defaults that it keeps."""
-    config = resolve_config(requested.config, stored.identity.kept_settings(counted_config))
+    kept = migrate.kept_class_names(stored.folder.path, requested.config["dataset"])
+    config = resolve_config(requested.config, stored.identity.kept_settings(counted_config) | kept)
     experiment = requested.rebuilt(config, Decisions())
     return experiment.rebuilt(config, Decisions.read(stored.folder, experiment.stored_dataset))
 

@@ -32,7 +32,7 @@ def adapted(
         x = keras.ops.flip(x, axis=-1)
     if mean or deviation:
         if not len(mean) == len(deviation) == channels:
-            raise InputError(f"{stored.source} takes {channels} channel(s). Give a mean and a deviation for each.")
+            raise InputError(f"{stored.source} takes {channels} channel(s). Give --mean and --deviation for each.")
         scale, offset = 1 / (255 * np.array(deviation)), -np.array(mean) / deviation
         x = keras.layers.Rescaling(scale.tolist(), offset.tolist(), name="normalise_rgb")(x)
     return stored.with_changes(model=keras.Model(pixels, stored.model(x), name=f"{stored.model.name}_rgb"))

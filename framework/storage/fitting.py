@@ -106,10 +106,19 @@ class TeacherNetwork:
             self.fingerprint = digest(self.fingerprint, self.classes.places)
 
     def __call__(
-        self, arrays: Tensors, images: tf.Tensor, *, precision: str = "float32", features: Sequence[str] = ()
+        self,
+        arrays: Tensors,
+        images: tf.Tensor,
+        *,
+        precision: str = "float32",
+        features: Sequence[str] = (),
+        leading: Sequence[int] = (),
     ) -> Forward:
-        forward = self.network(arrays, self.resize(images), precision=precision, features=features)
-        return forward._replace(logits=self.classes.select(forward.logits))
+        forward = self.network(arrays, self.resize(images), precision=precision, features=features, leading=leading)
+        logits = self.classes.select(
+            tf.reshape(forward.logits, [-1, forward.logits.shape[-1]]) if leading else forward.logits
+        )
+        return forward._replace(logits=tf.reshape(logits, [*leading, -1]) if leading else logits)
 
     def keras_model(self) -> keras.Model:
         """The network, with a classifier that gives the dataset's classes in the dataset's order."""

@@ -28,19 +28,19 @@ class Tracking:
                 write_json(_count_file(folder, name), 0)
             with atomic(folder.tracking_file) as partial:
                 partial.write_text(uuid.uuid4().hex, encoding="utf-8")
-        self._couriers = [_Courier(name, tracker, folder, settings) for name, tracker in trackers.items()]
+        self._threads = [_TrackerThread(name, tracker, folder, settings) for name, tracker in trackers.items()]
 
     def send(self, method: str, argument: Any) -> None:
-        for courier in self._couriers:
-            courier.calls.put((method, copy.deepcopy(argument)))
+        for thread in self._threads:
+            thread.calls.put((method, copy.deepcopy(argument)))
 
     def end(self, method: str, argument: Any) -> None:
         self.send(method, argument)
         deadline = time.monotonic() + SECONDS_TO_FINISH
-        for courier in self._couriers:
-            courier.join(max(deadline - time.monotonic(), 0))
-            if courier.is_alive() or courier.owed:
-                log.warning("The tracker %s lacks some lines of metrics.jsonl.", courier.name)
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive() or thread.owed:
+                log.warning("The tracker %s lacks some lines of metrics.jsonl.", thread.name)
 
 
 def catch_up(trackers: Mapping[str, Tracker], folder: RunFolder, settings: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _owed(folder: RunFolder, name: str) -> collections.deque[tuple[int, Any]]:
     return collections.deque(list(enumerate(folder.metrics()))[read_json(file) :] if file.is_file() else [])
 
 
-class _Courier(threading.Thread):
+class _TrackerThread(threading.Thread):
     """Makes one tracker's calls in order. Lines wait behind one that fails, which is passed over only at the end."""
 
     def __init__(self, name: str, tracker: Tracker, folder: RunFolder, settings: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ class _Courier(threading.Thread):
         except Exception as error:  # A client may fail in any way.
             if not self._has_failed:
                 cause = without_secrets(repr(error))
-                log.warning("The tracker %s failed in %s, and the run goes on: %s", self.name, method, cause)
+                log.warning("The tracker %s failed in %s, and the run continues: %s", self.name, method, cause)
             self._has_failed = True
             return False
         return True

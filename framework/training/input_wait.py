@@ -38,7 +38,7 @@ class InputWait:
             if self._waited > LARGE_SHARE * self._trained:
                 self._seconds_to_judge = math.inf
                 log.warning(
-                    "Training has waited for its input %.0f%% of the time. Give it more CPUs, as with Slurm's "
+                    "Training has waited for its input %.0f%% of the time. Give it more CPU cores, as with Slurm's "
                     "--cpus-per-task, or put the data on a faster disk.",
                     100 * self._waited / self._trained,
                 )

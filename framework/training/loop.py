@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ..base import stopping
 from ..base.errors import DivergedError, Stopped
-from ..data.batches import Batches, Share
+from ..data.batches import Batches, ReplicaBatch
 from ..engine.step import Step
 from .profiling import Profiler
 from .stopwatch import Stopwatch
@@ -71,7 +71,7 @@ class Loop:
         traced = runs[0].settings.profile_steps if self._cluster.is_chief else ()
         profiler = Profiler(traced, runs[0].folder.path, self._step.wait)
         batches = self._batches.between(step, until)
-        timed: Iterable[list[Share]] = batches
+        timed: Iterable[list[ReplicaBatch]] = batches
         for run in runs:
             timed = run.input_wait.timing(timed, len(runs))
         with contextlib.closing(batches), contextlib.closing(profiler), self._stopwatch.shared_by(len(runs)):
@@ -90,7 +90,7 @@ class Loop:
                     break
             self._for_each(Trainee.catch_up)
 
-    def _take_step(self, shares: list[Share], step: int) -> tuple[bool, bool]:
+    def _take_step(self, shares: list[ReplicaBatch], step: int) -> tuple[bool, bool]:
         """Returns whether the workers agree to stop, and to save."""
         now = time.monotonic()
         wants_save = self._cluster.is_chief and any(run.wants_save(now - self._voted_to_save_at) for run in self._runs)

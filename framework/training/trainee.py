@@ -192,7 +192,7 @@ class Trainee:
 
     def _log(self) -> None:
         self.catch_up()
-        sums = self.learner.store.take_tally()
+        sums = self.learner.store.take_metric_sums()
         updates, skipped = sums.pop("updates"), sums.pop("skipped")
         line: Line = {name: total / updates for name, total in sums.items()}
         if line.get(LABELLED_SHARE):

@@ -3,7 +3,8 @@ from typing import Annotated
 import numpy as np
 import tensorflow as tf
 
-from framework import Augmentation, Dataset, Draws, InputError, Plan, Section, as_bytes, as_evaluated, register
+from framework import Augmentation, Dataset, Draws, InputError, Plan, Section, as_bytes, register
+from framework.internal import as_evaluated
 
 
 @register("augmentation")

@@ -10,16 +10,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import tensorflow as tf
 
-from framework import (
-    ArraySplit,
-    Dataset,
-    InputError,
-    Split,
-    centre_crop,
-    load_pickle,
-    log,
-    process_images,
-)
+from framework import ArraySplit, Dataset, InputError, Split, log
+from framework.internal import centre_crop, load_pickle, process_images
 
 from ._download import download, downloaded, earlier_download, keras_datasets
 from .imagenet import imagenet

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from framework import InputError, list_images
+from framework import InputError
+from framework.internal import list_images
 
 from ._label_files import Examples, ImageNames, read_rows
 

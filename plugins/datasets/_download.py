@@ -7,7 +7,8 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from framework import CacheEntry, InputError, cached, is_dry_run, log, progress
+from framework import InputError, log, progress
+from framework.internal import CacheEntry, cached, is_dry_run
 
 TIMEOUT_SECONDS = 30
 MAX_BYTES = 1 << 30

@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from framework import ABSENT, InputError, Labels, Listing, list_images, log, visible_entries
+from framework import InputError, log
+from framework.internal import ABSENT, Labels, Listing, list_images, visible_entries
 
 from ._cub import is_cub, read_cub
 from ._label_files import Columns, Examples, ImageNames, UnrelatedError, read_label_file

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 from urllib.parse import unquote
 
-from framework import ABSENT, IMAGE_NAME, InputError, Listing, composed, log, one_hot_label, progress
+from framework import InputError, log, progress
+from framework.internal import ABSENT, IMAGE_NAME, Listing, composed, one_hot_label
 
 from ._roles import SPLIT_NAMES, UnlabelledError
 

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Literal
 
-from framework import MAX_CLASSES, Incidental, Range
+from framework import Incidental, Range
+from framework.internal import MAX_CLASSES
 
 ClassCount = Annotated[int, Range(at_least=1, at_most=MAX_CLASSES)]
 ImageSize = Annotated[int | tuple[int, int], Range(at_least=1, at_most=4096)]

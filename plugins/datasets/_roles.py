@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from framework import UNLABELLED, Classes, InputError, Labels, NoSplit, Split, count_classes, log
+from framework import UNLABELLED, InputError, NoSplit, Split, log
+from framework.internal import Classes, Labels, count_classes
 
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "validation", "valid", "dev")

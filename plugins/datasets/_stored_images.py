@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from framework import Dataset, InputError, Reading, Split, cached, copied_images, digest, inspect_image, log
+from framework import Dataset, InputError, Reading, Split, digest, log
+from framework.internal import cached, copied_images, inspect_image
 
 from ._options import CropMode, Interpolation
 from ._roles import Splits, rows_to_score

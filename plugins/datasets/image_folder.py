@@ -4,20 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from framework import (
-    UNLABELLED,
-    Classes,
-    Dataset,
-    InputError,
-    Labels,
-    Location,
-    find_classes,
-    list_images,
-    log,
-    progress,
-    read_image_file,
-    register,
-)
+from framework import UNLABELLED, Dataset, InputError, Location, log, progress, register
+from framework.internal import Classes, Labels, find_classes, list_images, read_image_file
 
 from ._folder_layout import Layout
 from ._label_files import Columns, Examples

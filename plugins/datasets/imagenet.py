@@ -5,21 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from framework import (
-    MAX_CLASSES,
-    UNLABELLED,
-    Classes,
-    Dataset,
-    InputError,
-    Labels,
-    Location,
-    find_classes,
-    log,
-    read_class_names,
-    read_json,
-    refuse_signs,
-    register,
-)
+from framework import UNLABELLED, Dataset, InputError, Location, log, register
+from framework.internal import MAX_CLASSES, Classes, Labels, find_classes, read_class_names, read_json, refuse_signs
 
 from ._options import BitDepth, Choice, ClassCount, ClassNames, Crop, CropMode, ImageSize, Interpolation
 from ._record_index import Keys, first_features, index_shards

@@ -1,4 +1,5 @@
-from framework import Dataset, Given, InputError, register
+from framework import Dataset, InputError, register
+from framework.internal import Given
 
 
 @register("dataset")

@@ -7,22 +7,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from framework import (
-    MAX_CLASSES,
-    UNLABELLED,
-    ArraySplit,
-    Classes,
-    Dataset,
-    Incidental,
-    InputError,
-    Labels,
-    Location,
-    NoSplit,
-    find_classes,
-    plain_label,
-    refuse_signs,
-    register,
-)
+from framework import UNLABELLED, ArraySplit, Dataset, Incidental, InputError, Location, NoSplit, register
+from framework.internal import MAX_CLASSES, Classes, Labels, find_classes, plain_label, refuse_signs
 
 from ._options import Choice, ClassCount, ClassNames
 from ._roles import SPLIT_NAMES, TRAINING_NAMES, Records, numerals, read_splits, rows_to_score

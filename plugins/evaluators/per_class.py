@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from framework import Classify, Dataset, Evaluator, Range, as_evaluated, process_images, register
+from framework import Classify, Dataset, Evaluator, Range, register
+from framework.internal import as_evaluated, process_images
 
 from ._softmax import log_softmax
 

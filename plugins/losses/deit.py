@@ -2,18 +2,8 @@ import dataclasses
 
 import tensorflow as tf
 
-from framework import (
-    Fraction,
-    Loss,
-    LossInputs,
-    Network,
-    Probability,
-    Teacher,
-    ensemble_logits,
-    label_loss,
-    layers_by_path,
-    register,
-)
+from framework import Fraction, Loss, LossInputs, Network, Probability, Teacher, ensemble_logits, label_loss, register
+from framework.internal import layers_by_path
 
 HEADS = ("fc", "fc_distillation")
 

@@ -15,12 +15,12 @@ from framework import (
     NonNegative,
     Positive,
     Section,
-    check_fits,
     divergence,
     label_loss,
     on_views,
     register,
 )
+from framework.internal import check_fits
 
 from ._logits import softened
 

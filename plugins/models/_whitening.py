@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import Dataset, centre_crop, process_images
+from framework import Dataset
+from framework.internal import centre_crop, process_images
 
 MAX_IMAGES, MAX_VALUES, IMAGES_AT_ONCE = 5000, 20_000_000, 100
 # Added to each variance, so that directions in which images hardly vary are not blown up.

@@ -1,6 +1,7 @@
 import keras
 
-from framework import Given, InputError, register
+from framework import InputError, register
+from framework.internal import Given
 
 
 @register("model")

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import keras
 
-from framework import Dataset, InputError, load_network, register, suggest
+from framework import Dataset, InputError, load_network, register
+from framework.internal import suggest
 
 from ._layers import normalised_input
 

@@ -1,6 +1,7 @@
 import keras
 
-from framework import InputError, layers_by_path, log, matching, register
+from framework import InputError, log, register
+from framework.internal import layers_by_path, matching
 
 
 @register("model")

@@ -2,7 +2,8 @@ import dataclasses
 import math
 from typing import Annotated, Any
 
-from framework import InputError, Optimizer, Section, Tensors, Update, log, matching, register
+from framework import InputError, Optimizer, Section, Tensors, Update, log, register
+from framework.internal import matching
 
 from ._wrapping import refuse_averaging
 

@@ -16,9 +16,9 @@ from framework import (
     Section,
     Tensors,
     Update,
-    heads_of,
     register,
 )
+from framework.internal import heads_of
 
 from ._wrapping import around, refuse_averaging
 

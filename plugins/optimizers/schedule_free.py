@@ -22,7 +22,7 @@ def schedule_free(
     momentum: Annotated[float, Range(above=0, below=1)] = 0.9,
     base: Annotated[Optimizer | None, Section("optimizer", adopts=False)] = None,
 ) -> Optimizer:
-    """Schedule-free learning: an average of the iterates takes the place of a decaying rate.
+    """Schedule-free learning: an average of the iterates takes the place of a decaying learning rate.
 
     Defazio et al., arXiv:2405.15682. Gradients and weight decay are taken at y, and x is evaluated and exported:
 

@@ -5,7 +5,7 @@ from framework import Fraction, Optimizer, Tensors, Update, register
 
 @register("optimizer")
 def sgd(*, momentum: Fraction = 0.9, nesterov: bool = False) -> Optimizer:
-    """PyTorch's SGD: the rate stays outside the velocity, so a new rate takes full effect at once.
+    """PyTorch's SGD: the learning rate stays outside the velocity, so a change takes full effect at once.
 
     With g = gradient + weight_decay * w: v = momentum * v + g, then w -= lr * v, or w -= lr * (g + momentum * v) with
     `nesterov`.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from framework import InputError, heads_of, layers_by_path
+from framework import InputError
+from framework.internal import heads_of, layers_by_path
 
 
 class Place(NamedTuple):

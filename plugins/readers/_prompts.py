@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from framework import cached, digest, file_digest, log, read_json, reader_of
+from framework import digest, file_digest, log
+from framework.internal import cached, read_json, reader_of
 
 from ._repositories import Repository
 from ._torch_process import in_torch

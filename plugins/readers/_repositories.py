@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework import InputError, is_dry_run, read_json
+from framework import InputError
+from framework.internal import is_dry_run, read_json
 
 from ._extras import optional
 

@@ -96,7 +96,7 @@ def _fill(model: keras.Model, family: Family, state: State, source: object) -> d
             elif len(remaining) == len(state) - 1 and stored.ndim == 4 and stored.shape[2] != variable.shape[2]:
                 raise InputError(
                     f"{source} takes {stored.shape[2]} channel(s), but the mean has {variable.shape[2]} value(s). "
-                    "Give a mean and a deviation for each channel."
+                    "Give --mean and --deviation for each channel."
                 )
             else:
                 raise ValueError(f"{key} has the shape {state[key].shape}, which does not fit its neighbours")

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from framework import InputError, StoredNetwork, load_pickle, register, shapes_digest
+from framework import InputError, StoredNetwork, register
+from framework.internal import load_pickle, shapes_digest
 
 from ..models._layers import normalisation
 from ..models._resnet_graph import ResNetGraph

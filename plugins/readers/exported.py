@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import InputError, StoredNetwork, digest, file_digest, read_json, register
+from framework import InputError, StoredNetwork, digest, file_digest, register
+from framework.internal import read_json
 
 from ._runtimes import SAVED_FACTS, open_export
 

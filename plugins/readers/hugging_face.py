@@ -2,18 +2,8 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from framework import (
-    InputError,
-    StoredNetwork,
-    cached,
-    digest,
-    file_digest,
-    imagenet_names,
-    load_stored,
-    read_json,
-    register,
-    write_keras_file,
-)
+from framework import InputError, StoredNetwork, digest, file_digest, load_stored, register
+from framework.internal import cached, imagenet_names, read_json, write_keras_file
 
 from ._checkpoints import read_checkpoint
 from ._in_torch.timm_configs import reading_of_timm

@@ -20,7 +20,7 @@ def step(
     but not to epoch 0, so a short run too starts at `learning_rate`.
     """
     if 0 in decay_points:
-        raise InputError("schedule.decay_points has a 0, so the run would not start at its rate. Leave that point out.")
+        raise InputError("schedule.decay_points has a 0, which would lower the first learning rate. Leave it out.")
 
     def epoch_of(fraction: float) -> float:
         exact = round(fraction * plan.epochs, 9)  # Without the rounding, 0.7 * 90 would be 62.99999999999999.

@@ -14,7 +14,7 @@ def swa(
     start: Probability = 0.75,
     warmup_epochs: NonNegative = 0.0,
 ) -> Schedule:
-    """The rate of stochastic weight averaging, which ends at a constant `final_share` of itself.
+    """The learning rate of stochastic weight averaging, which ends at a constant `final_share` of itself.
 
     Izmailov et al., arXiv:1803.05407. It falls, epoch by epoch, between 50% and 90% of the way to `start`, which is
     the share of the run after which the optimizer `swa` averages.

@@ -8,18 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import (
-    CacheEntry,
-    Dataset,
-    StoredNetwork,
-    TeacherNetwork,
-    as_evaluated,
-    cached,
-    digest,
-    log,
-    process_images,
-    progress,
-)
+from framework import Dataset, StoredNetwork, TeacherNetwork, digest, log, progress
+from framework.internal import CacheEntry, as_evaluated, cached, process_images
 
 from ._store import OutputStore
 

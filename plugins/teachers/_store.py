@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from framework import CacheEntry, InputError, Split, digest, log, prefetched
+from framework import InputError, Split, digest, log
+from framework.internal import CacheEntry, prefetched
 
 EXAMPLES_AT_ONCE, CHECKED_EXAMPLES = 16, 32
 SECONDS_BETWEEN_SAVES, MAX_PENDING_BYTES = 10, 256 << 20

@@ -33,8 +33,5 @@ class MeanTeacher(Teacher):
 
     def predict(self, weights: Tensors, views: tf.Tensor, stored: tf.Tensor, features: Sequence[str]) -> TeacherOutputs:
         images = tf.reshape(views, [-1, *views.shape[2:]])
-        forward = self._student(weights, images, precision=self._precision, features=features)
-        logits, maps = tf.nest.map_structure(
-            lambda values: tf.reshape(values, [*views.shape[:2], *values.shape[1:]]), (forward.logits, forward.features)
-        )
-        return TeacherOutputs(logits[..., None], {name: [each] for name, each in maps.items()})
+        forward = self._student(weights, images, precision=self._precision, features=features, leading=views.shape[:2])
+        return TeacherOutputs(forward.logits[..., None], {name: [each] for name, each in forward.features.items()})

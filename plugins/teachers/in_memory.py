@@ -1,6 +1,7 @@
 from typing import Annotated
 
-from framework import Dataset, Given, Incidental, InputError, Plan, Rows, StoredNetwork, register
+from framework import Dataset, Incidental, InputError, Plan, Rows, StoredNetwork, register
+from framework.internal import Given
 
 from .online import Online
 

@@ -21,10 +21,9 @@ from framework import (
     digest,
     load_stored,
     log,
-    network_digest,
-    reader_of,
     register,
 )
+from framework.internal import network_digest, reader_of
 
 from ..readers._prompts import text_model_of, text_vectors
 from ._probe import HEAD, can_be_fitted, fit_head, with_empty_head
@@ -118,6 +117,7 @@ class Online(Teacher):
         self.fingerprint = digest([teacher.fingerprint for teacher in self._teachers], *all_texts)
         self.weights = [array for teacher in self._teachers for array in teacher.network.arrays().values()]
         self.trained_on = np.concatenate([teacher.trained_on for teacher in self._teachers])
+        self.label_seed = next((each.label_seed for each in networks if each.label_seed is not None), None)
         self.objections = [objection for teacher in self._teachers for objection in teacher.objections]
         if scan and self.has_logits:
             titles = [each.title for each in self._teachers]
@@ -136,14 +136,12 @@ class Online(Teacher):
         images, remaining, passes = tf.reshape(views, [-1, *views.shape[2:]]), iter(weights), []
         for teacher in self._teachers:
             arrays = [next(remaining) for _ in teacher.network.model.weights]
-            passes.append(teacher(arrays, images, precision=self._precision, features=features))
-
-        def by_example(values: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(values, [*views.shape[:2], *values.shape[1:]])
-
+            passes.append(
+                teacher(arrays, images, precision=self._precision, features=features, leading=views.shape[:2])
+            )
         return TeacherOutputs(
-            tf.stack([by_example(passes[number].logits) for number in self._order], -1),
-            {name: [by_example(passes[number].features[name]) for number in self._order] for name in features},
+            tf.stack([passes[number].logits for number in self._order], -1),
+            {name: [passes[number].features[name] for number in self._order] for name in features},
         )
 
 

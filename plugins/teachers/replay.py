@@ -10,7 +10,6 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from framework import (
-    CacheEntry,
     Count,
     Dataset,
     Draws,
@@ -24,12 +23,12 @@ from framework import (
     Tensors,
     ViewsOf,
     digest,
-    layers_by_path,
     log,
     on_chief,
     progress,
     register,
 )
+from framework.internal import CacheEntry, layers_by_path
 
 from ._probe import FEATURE
 from ._replayed_draws import ReplayedDraws

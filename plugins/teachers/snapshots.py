@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from framework import (
     Bank,
-    CacheEntry,
     Count,
     Experiment,
     Incidental,
@@ -13,15 +12,14 @@ from framework import (
     NestedExperiment,
     Plan,
     Vetting,
-    cached_run,
     digest,
     log,
     make_bank,
     on_chief,
-    pick_teachers,
     register,
     train,
 )
+from framework.internal import CacheEntry, cached_run, pick_teachers
 
 from .bank import StoredLogits
 

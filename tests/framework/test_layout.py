@@ -6,6 +6,7 @@ import importlib.util
 import re
 
 import framework
+from framework import internal
 from tests.support import ROOT
 
 FOUNDATION = {"contracts", "config", "hardware", "base"}
@@ -39,7 +40,7 @@ def imported_by(file):
 
 def test_each_part_imports_only_the_parts_below_it():
     assert {path.parent.name for path in ROOT.glob("framework/*/__init__.py")} == set(MAY_IMPORT)
-    assert {path.stem for path in ROOT.glob("framework/*.py")} == {"__init__", "main"}
+    assert {path.stem for path in ROOT.glob("framework/*.py")} == {"__init__", "internal", "main"}
     for part, allowed in MAY_IMPORT.items():
         for file in ROOT.glob(f"framework/{part}/**/*.py"):
             parts = {f"{name}.".split(".")[1] for name in imported_by(file) if name.split(".")[0] == "framework"}
@@ -57,13 +58,20 @@ def test_no_files_import_each_other_in_a_circle_even_for_types():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(modules)
 
 
-def test_the_engine_names_no_plugin_and_plugins_and_tools_use_only_the_public_api():
-    assert all(getattr(framework, name) is not None for name in framework.__all__)
+def test_every_listed_name_exists():
+    assert all(getattr(module, name) is not None for module in (framework, internal) for name in module.__all__)
+
+
+def test_the_engine_names_no_plugin():
     for file in ROOT.glob("framework/**/*.py"):
         assert not {name.split(".")[0] for name in imported_by(file)} & {"plugins", "tools", "experiments"}, file
+
+
+def test_plugins_and_tools_use_only_listed_names():
+    listed = {*framework.__all__, "internal", *(f"internal.{name}" for name in internal.__all__)}
     for file in [*ROOT.glob("plugins/**/*.py"), *ROOT.glob("tools/**/*.py"), *ROOT.glob("experiments/*.py")]:
         used = {name.removeprefix("framework.") for name in imported_by(file) if name.startswith("framework.")}
-        assert used <= set(framework.__all__), file
+        assert used <= listed, file
 
 
 def test_private_interfaces_of_tensorflow_and_keras_are_used_in_one_file():

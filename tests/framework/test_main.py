@@ -22,6 +22,7 @@ from tests.support import (
     refused,
     small,
     snapshot,
+    spawned,
     start,
     tiny,
     wait_until,
@@ -130,7 +131,7 @@ def test_the_wheel_works_beside_the_users_own_packages():
     for package in ("plugins", "experiments"):
         Path(package).mkdir()
         Path(package, "__init__.py").write_text("raise RuntimeError('the user\\'s own package')")
-    done = command("--config=experiments/quickstart.py", "--mode=check", PYTHONPATH=str(Path("site").absolute()))
+    done = spawned("--config=experiments/quickstart.py", "--mode=check", PYTHONPATH=str(Path("site").absolute()))
     plan = json.loads(done.stdout)["plan"]
     assert (plan["steps"], plan["replicas"], plan["accumulation"], plan["parameters"]) == (264, 1, 4, 77754)
     assert not Path("runs").exists() and not Path("cache").exists()

@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 import framework
-from framework import Experiment, Update
-from tests.support import DATA, command, config_flag, encoded, picture, put_file, refused, small, tiny
+from framework import Experiment, Update, internal
+from tests.support import DATA, command, config_flag, encoded, picture, put_file, refused, small, spawned, tiny
 from tools.sweeps.planning import list_arms
 
 RECIPE = "experiments/cifar_fast.py"
@@ -206,7 +206,7 @@ def test_the_fast_student_has_a_quarter_of_its_teachers_macs():
 
 def test_under_noisy_labels_the_base_gets_twice_sams_epochs_and_the_same_data_and_network():
     spec = "experiments/cifar_noisy_labels.py"
-    base, sam = (framework.config_from_flags(spec, flags) for flags in list_arms(spec, [], [], {}).values())
+    base, sam = (internal.config_from_flags(spec, flags) for flags in list_arms(spec, [], [], {}).values())
     assert base["epochs"] == 2 * sam["epochs"] and base["label_noise"] == 0.4
     assert (sam["optimizer"]["name"], sam["optimizer"]["base"]["name"]) == ("sam", base["optimizer"]["name"])
     assert {key for key in base if base[key] != sam[key]} == {"epochs", "optimizer", "schedule", "weight_decay"}
@@ -215,7 +215,7 @@ def test_under_noisy_labels_the_base_gets_twice_sams_epochs_and_the_same_data_an
 @pytest.mark.slow
 def test_a_run_records_its_processor_and_warns_of_slow_kernels():
     flags = config_flag(tiny(precision="bfloat16", epochs=1)), "--workdir=run"
-    said = command(*flags, TF_ENABLE_ONEDNN_OPTS="0").stderr
+    said = spawned(*flags, TF_ENABLE_ONEDNN_OPTS="0").stderr
     processor = json.loads(Path("run/provenance.json").read_text())["processor"]
     assert "bfloat16 is emulated on this CPU" in said
     assert not processor["onednn"] and processor["precisions"] == ["float32"]

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import framework
+from framework import internal
 from framework.pruning.cutting import with_channels
 from framework.pruning.groups import Groups
 from plugins.readers._graphs.building import converted
@@ -26,7 +27,7 @@ def traced(name):
 
 def stored(name):
     network = converted(*traced(name), name)
-    framework.write_keras_file(network.model, network.facts(), f"{name}.keras")
+    internal.write_keras_file(network.model, network.facts(), f"{name}.keras")
     return f"{name}.keras"
 
 

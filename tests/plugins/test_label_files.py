@@ -352,3 +352,13 @@ def test_a_table_that_cannot_be_read_never_leaves_subfolders_for_classes(text):
     put_file("data/train.csv", text)
     (objection,) = dataset(**SECTION).objections
     assert "may hold the labels" in objection and not dataset(**SECTION, find_label_files=False).objections
+
+
+@pytest.mark.parametrize("written", [(["0.0", "1.0", ""], ["0.0", "1.0"]), (["0.0", "1.0"], ["0", "1"])])
+def test_whole_numbers_that_pandas_wrote_as_floats_in_one_split_are_the_same_classes(written):
+    for offset, (split, labels) in enumerate(zip(("train", "test"), written, strict=True)):
+        for number in range(len(labels)):
+            put_file(f"floats/{split}/{number}.png", encoded(picture(10 * offset + number, 8, 8)))
+        put_file(f"floats/{split}.csv", "image,label\n" + "".join(f"{n}.png,{each}\n" for n, each in enumerate(labels)))
+    loaded = dataset(name="image_folder", data_dir="floats", image_size=8)
+    assert loaded.train.labels[:2].tolist() == loaded.test.labels.tolist() == [0, 1]

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import framework
-from framework import InputError
+from framework import InputError, internal
 from tests.known_teachers import NAMES, distilling, draw, nearest_colour, stored
 from tests.support import DATA, dataset, encoded, picture, put_file, refused, tiny, tool
 
@@ -135,7 +135,7 @@ def test_awkward_labels_give_the_same_classes(write, train, test, names, expecte
     found = loaded(write, train, test)
     assert found.class_names == names
     assert classes_by_image(found, found.train) == expected * 2
-    assert classes_by_image(found, found.test) == [framework.class_name(label) for label in test]
+    assert classes_by_image(found, found.test) == [internal.class_name(label) for label in test]
 
 
 @every_format
@@ -186,7 +186,7 @@ def test_class_names_in_another_encoding_are_refused_until_they_are_utf8(encodin
         tool("make_tfrecords", "--data_dir=data", "--output=shards")
     put_file("data/classnames.txt", "thé\r\ntea\r\n".encode("utf-8-sig"))
     tool("make_tfrecords", "--data_dir=data", "--output=shards")
-    assert framework.read_json("shards/classes.json") == ["thé", "tea"]
+    assert internal.read_json("shards/classes.json") == ["thé", "tea"]
 
 
 @pytest.mark.parametrize("write", [as_jsonl, as_tars])

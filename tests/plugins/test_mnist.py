@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import framework
+from framework import internal
 from plugins.datasets import mnist
 from tests.support import dataset, refused, tiny
 
@@ -90,7 +91,7 @@ def test_the_papers_experiment_trains_and_the_limit_on_the_weights_holds():
     short = {"epochs": 2, "batch_size": 10, "micro_batch_size": 5}
     flags = short | {f"teacher.experiment.{key}": value for key, value in short.items()} | {"dataset.data_dir": "data"}
     flags = {key: str(value) for key, value in flags.items()} | {"teacher.scan": "false", "model.max_norm": "0.5"}
-    summary = framework.train(framework.config_from_flags("experiments/mnist_hinton.py", flags), "run")
+    summary = framework.train(internal.config_from_flags("experiments/mnist_hinton.py", flags), "run")
     assert summary["parameters"] == 785 * 800 + 801 * 800 + 801 * 10
     lengths = np.linalg.norm(framework.load_network("run").get_layer("stage2").kernel.numpy(), axis=0)
     assert 0.45 < lengths.min() <= lengths.max() < 0.5001

@@ -10,7 +10,8 @@ import tensorflow as tf
 from PIL import Image
 
 import framework
-from framework import Experiment, Predictor, image_problem
+from framework import Experiment, Predictor, internal
+from framework.internal import image_problem
 from tests.support import command, dataset, encoded, picture, put_file, refused, tiny
 
 WEAVE = np.dstack([128 + 100 * np.sin(np.indices((256, 256))[1] * 2 * np.pi / 2.7)] * 3).astype(np.uint8)
@@ -42,7 +43,7 @@ def test_shrinking_averages_as_pillow_does_on_every_path():
     picking = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Flatten(), keras.layers.Dense(2)])
     picking.save("model.keras")
     ((_, probabilities),) = Predictor("model.keras").probabilities([Path("data/train/a/0.png")])
-    seen = framework.centre_crop(tf.constant([encoded(WEAVE)]), (16, 16, 3))
+    seen = internal.centre_crop(tf.constant([encoded(WEAVE)]), (16, 16, 3))
     np.testing.assert_allclose(probabilities, tf.nn.softmax(picking(seen))[0], atol=1e-4)
     large = Experiment(tiny(dataset=section | {"image_size": 256})).dataset
     shrunk = framework.TeacherNetwork("model.keras", large).resize(tf.constant(WEAVE[None], tf.float32))

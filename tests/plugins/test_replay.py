@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import framework
+from framework import internal
 from plugins.teachers import replay
 from plugins.teachers._probe import logistic_regression
 from plugins.teachers._replayed_draws import ReplayedDraws
@@ -44,7 +45,7 @@ def teacher_file(classes=12, seed=1, path="teacher.keras"):
 
 
 def saved_with_record(model, path, **record):
-    framework.write_keras_file(model, framework.StoredNetwork(model, **record).facts(), path)
+    internal.write_keras_file(model, framework.StoredNetwork(model, **record).facts(), path)
     return path
 
 

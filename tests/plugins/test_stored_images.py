@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 import framework
+from framework import internal
 from tests.support import dataset, encoded, hollow_jpeg, picture, put_file, refused, tiny
 
 SECTION = {"name": "image_folder", "data_dir": "images", "image_size": 16}
@@ -22,7 +23,7 @@ def write(first, second):
 
 
 def seen(split):
-    return framework.process_images(split, np.arange(2), lambda images: framework.centre_crop(images, (16, 16, 3)))
+    return internal.process_images(split, np.arange(2), lambda images: internal.centre_crop(images, (16, 16, 3)))
 
 
 def colour_png(grey):

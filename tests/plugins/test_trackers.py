@@ -13,7 +13,7 @@ import pytest
 
 import framework
 from framework import DivergedError, RunFolder, TrackedRun, Tracker, register
-from tests.support import acting_schedule, command, config_flag, environment, finish, tiny
+from tests.support import acting_schedule, config_flag, environment, finish, spawned, tiny
 
 
 @pytest.fixture
@@ -159,6 +159,6 @@ def test_the_real_clients_show_a_diverged_run_as_failed_and_a_stopped_one_as_unf
 ):
     variables, streamed = wandb_server
     trackers = {"wandb": {"project": "p", "mode": "online"}, "mlflow": {"uri": "sqlite:///mlflow.db"}}
-    command(config_flag(tiny(trackers=trackers, weight_decay=1)), flag, status=status, **variables)
+    spawned(config_flag(tiny(trackers=trackers, weight_decay=1)), flag, status=status, **variables)
     assert [each[key] for each in streamed for key in ("preempting", "exitcode") if key in each] == told
     assert sqlite3.connect("mlflow.db").execute("select status from runs").fetchall() == [(state,)]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import framework
+from framework import internal
 from plugins.teachers import online
 from plugins.teachers._zero_shot import texts_for
 from tests.known_teachers import COLOURS, NAMES, draw, folders
@@ -28,7 +29,7 @@ def asked(monkeypatch):
     """The texts that the tower has been asked for. Its image tower gives the mean colour, from -1 to 1."""
     layers = [keras.Input((8, 8, 3)), keras.layers.Rescaling(1 / 128, -1), keras.layers.GlobalAveragePooling2D()]
     tower = framework.StoredNetwork(keras.Sequential([*layers, keras.layers.Dense(3, kernel_initializer="identity")]))
-    framework.write_keras_file(tower.model, tower.facts() | {"has_head": False}, "tower.keras")
+    internal.write_keras_file(tower.model, tower.facts() | {"has_head": False}, "tower.keras")
     found = []
 
     def text_vectors(repository, texts):
@@ -112,3 +113,11 @@ def test_folder_names_become_words():
         texts_for(["0", "1"], ())
     with refused("lacks the {}"):
         texts_for(["a", "b"], ["a photo"])
+
+
+def test_an_exported_teacher_keeps_the_seed_of_its_labels():
+    data = folders(CLASSES)
+    framework.train(tiny(dataset=data, labels_per_class=2, seed=3), "first")
+    framework.train(taught(data, sources=["first"], scan=False), "run")
+    tool("export", "--workdir=run", "--classifier=teacher", "--output=teacher.keras")
+    assert framework.load_stored("teacher.keras").label_seed == 3

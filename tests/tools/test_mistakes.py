@@ -47,3 +47,11 @@ def test_the_page_shows_the_most_confident_mistake_first_and_names_stay_text():
     shown, original = Image.open(io.BytesIO(base64.b64decode(picture))), Image.open("images/val/<b>zebra/owl<i>.png")
     np.testing.assert_array_equal(shown, original)
     assert "&lt;b&gt;zebra taken for <b>owl</b>" in page and "<i>" not in page
+
+
+def test_the_label_is_the_folder_that_training_would_take():
+    folders(range(3))
+    stored(nearest_colour(range(3)), names=NAMES[:3])
+    Path("images/val/owl").rename("images/val/ant/owl")
+    Path("images/val/zebra").rename("images/val/unlabelled")
+    assert [row["label"] for row in predictions("images/val")] == ["ant"] * 4 + [""] * 2

@@ -6,7 +6,7 @@ import pytest
 
 import framework
 from tests.known_teachers import folders, nearest_colour, stored
-from tests.support import command, put_file, refused, snapshot, tiny
+from tests.support import command, put_file, refused, snapshot, spawned, tiny
 
 # By the output's name: the tool and its flags.
 TOOLS = {
@@ -32,7 +32,7 @@ def run():
 def test_a_tool_replaces_its_own_output_only_and_whole_or_not_at_all(run, name):
     def tool(folder, status=0, **options):
         flags = *TOOLS[name][1:], f"--output={folder}/{name}", "--overwrite"
-        return command(*flags, module=f"tools.{TOOLS[name][0]}", status=status, **options).stderr
+        return spawned(*flags, module=f"tools.{TOOLS[name][0]}", status=status, **options).stderr
 
     put_file(f"mine/{name}" if "." in name else f"mine/{name}/saved_model.pb", "my own")
     before = snapshot("mine")

@@ -14,13 +14,13 @@ import pytest
 from PIL import Image
 
 import framework
-from framework import ArraySplit, Dataset
+from framework import ArraySplit, Dataset, internal
 from framework.pruning.cutting import with_channels
 from framework.pruning.groups import Groups
 from plugins.readers._runtimes import lite_rt, onnx_runtime, open_export
 from tests.known_teachers import COLOURS, NAMES, arrays, draw, folders, nearest_colour, stored
 from tests.plugins import test_graphs
-from tests.support import ROOT, command, documented, put_file, refused, snapshot, tiny
+from tests.support import ROOT, command, documented, put_file, refused, snapshot, spawned, tiny
 from tools.exports.examples import Examples
 from tools.exports.int8 import quantised
 from tools.exports.networks import FORMATS, facts_of, in_float
@@ -131,7 +131,8 @@ def test_onnx_runtime_reports_to_nobody(monkeypatch):
 
 def examples_for(facts, **changes):
     experiment = framework.Experiment(tiny(dataset=arrays(), **changes))
-    return Examples(experiment, framework.load_stored("teacher.keras"), facts)
+    trained_on = experiment.dataset.train.checksums[experiment.rows.train]
+    return Examples(experiment, framework.load_stored("teacher.keras").with_changes(trained_on=trained_on), facts)
 
 
 @both_formats
@@ -218,6 +219,8 @@ def test_validation_images_that_the_network_has_trained_on_do_not_judge_it():
     network = framework.load_stored("run")
     experiment = framework.Experiment(tiny(dataset=arrays(), holdout=48))
     assert not Examples(experiment, network, facts_of(network)).judging.are_unseen
+    stored(nearest_colour())
+    assert not Examples(experiment, framework.load_stored("teacher.keras"), facts_of(network)).judging.are_unseen
     framework.train(experiment, "other")
     assert Examples(experiment, framework.load_stored("other"), facts_of(network)).judging.are_unseen
 
@@ -286,7 +289,7 @@ def test_the_manuals_path_from_a_run_to_a_classified_photo(run, ending):
     assert (whole["Precision"], small["Precision"][:4]) == ("float32", "int8")
     assert small["Threads"] == "1" and float(small["Latency, ms"]) > 0
     page = Path("student.html").read_text()
-    assert open_export(Path(file)).name in page and framework.describe_processor()["name"] in page
+    assert open_export(Path(file)).name in page and internal.describe_processor()["name"] in page
     assert "1 thread" in page and page.count("<circle") == 3
 
 
@@ -302,5 +305,5 @@ def test_a_failed_export_says_why_in_one_line_and_leaves_the_earlier_one(run):
         (["--output=out/a.h5"], {"status": 2}, ".tflite"),
         (["--output=out/b", "--int8"], {"status": 2}, ".tflite"),
     ]:
-        said = command("--workdir=run", *flags, module="tools.export", **options).stderr
+        said = spawned("--workdir=run", *flags, module="tools.export", **options).stderr
         assert cause in said.splitlines()[-1] and "Traceback" not in said and snapshot("out") == before

@@ -142,3 +142,11 @@ def test_the_status_counts_runs_and_estimates_the_time_from_their_steps(monkeypa
     put_file("a.failed", "1")
     shown.show([second], [])
     assert "3 done, 1 failed, 1 running, 0 left, about 0:03:20 to go" in notes()
+
+
+def test_a_trial_that_has_diverged_is_company_until_the_others_have_saved_its_epoch():
+    runs = [Run(arm, 0, framework.RunFolder(arm), (), is_trial=True, steps=12, steps_per_epoch=4) for arm in "ab"]
+    put_file("a/diverged.json", '{"step": 6}')
+    for saved, expected in ((7, "ab"), (8, "b")):
+        put_file(f"b/checkpoints/step_{saved:09d}.npz", "")
+        assert ["".join(run.arm for run in job.runs) for job in jobs_for(runs, together=2)] == [expected]

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import framework
-from framework import RunFolder
+from framework import RunFolder, internal
 from tests.support import DATA, ROOT, command, config_flag, refused, tiny, tool
 from tools.sweeps import choosing, local
 from tools.sweeps.manifest import read_manifest
@@ -164,6 +163,16 @@ def test_a_short_form_of_the_manuals_example():
         "dkd",
         "kd",
     ]
-    (teacher,) = map(RunFolder, framework.cache_root().glob("teachers/*/run"))
+    (teacher,) = map(RunFolder, internal.cache_root().glob("teachers/*/run"))
     accuracy = json.loads(teacher.summary_file.read_text())["final"]["accuracy"]
     assert f"| teacher |  | - | - | {100 * accuracy:.2f} |" in printed
+
+
+def test_two_searches_that_share_a_trial_each_keep_their_own_best(started):
+    for name, rates in (("first", "0.05,0.02"), ("second", "0.05,1e-9")):
+        sweep(f"--tune=schedule.learning_rate={rates}", workdir=f"runs/{name}", epochs=1)
+    rows = {row["arm"]: row for row in csv.DictReader(io.StringIO(tool("report", "runs", "--format=csv")))}
+    assert {arm: row["trials"] for arm, row in rows.items()} == {"first/default": "2", "second/default": "2"}
+    assert rows["second/default"]["best_setting"] == "schedule.learning_rate=0.05"
+    with refused("have the seed 0"):
+        sweep("--tune=schedule.learning_rate=0.05,0.02", "--config.seed=1", workdir="runs/first", epochs=1)

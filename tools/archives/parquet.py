@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import framework
-from framework import InputError
+from framework import InputError, internal
 
 from .labels import Archive, Record
 
@@ -31,7 +30,7 @@ class Parquet(Archive):
         if rest := [name for name in others if self._one_hot and name not in flags]:
             raise InputError(
                 f"{training} has {rest} beside columns that may be one-hot. If the classes are in one of {rest}, name "
-                "it with --label_column. Otherwise remove those."
+                "it with --label_column. Otherwise remove the other columns."
             )
         self._label = "" if self._one_hot else _the_one("label_column", label, others, usual, training, types)
         self.class_names = self._listed.get(self._label, [])
@@ -51,14 +50,14 @@ class Parquet(Archive):
                 place, image = f"{file}, row {number},", row.get(self._image)
                 if isinstance(image, dict) and (image := image.get("bytes")) is None:
                     raise InputError(f"{place} holds only the path of its image. Use the folder of images itself.")
-                yield place, image or b"", self._label_in(row, place) if has_labels else framework.ABSENT
+                yield place, image or b"", self._label_in(row, place) if has_labels else internal.ABSENT
 
     def _label_in(self, row: dict[str, Any], place: str) -> Any:
         if not self._one_hot:
             return row[self._label]
         if all(row[name] is None for name in self._one_hot):
             return None
-        return framework.one_hot_label([name for name in self._one_hot if row[name]], place)
+        return internal.one_hot_label([name for name in self._one_hot if row[name]], place)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import framework
-from framework import InputError
+from framework import InputError, internal
 
 ENDINGS = (".parquet", ".tar", ".tar.gz", ".tgz")
 # Such as train-00000-of-00002-5f3a.parquet or shard_7.tar.
@@ -29,7 +29,7 @@ def find_series(root: Path) -> dict[str, list[Path]]:
         if named
         else root.rglob("*")
     )
-    images = (file for file in paths if framework.IMAGE_NAME.search(file.name))
+    images = (file for file in paths if internal.IMAGE_NAME.search(file.name))
     if not files or any(itertools.islice(images, 0 if named else len(files), None)):
         return {}
     if len(files) < len(found):
@@ -85,7 +85,7 @@ def _stated_totals(series: list[Path]) -> set[int]:
     with contextlib.suppress(OSError, ValueError):
         totals.add(int((folder / "nshards.txt").read_text()))
     with contextlib.suppress(InputError, LookupError, TypeError, AttributeError):
-        listed = (split["filenames"] for split in framework.read_json(folder / "_info.json")["splits"].values())
+        listed = (split["filenames"] for split in internal.read_json(folder / "_info.json")["splits"].values())
         totals |= {len(names) for names in listed if series[0].name in names}
     return totals
 

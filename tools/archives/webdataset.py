@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import framework
-from framework import InputError
+from framework import InputError, internal
 
 from .labels import Archive, Record
 
@@ -25,14 +25,14 @@ class WebDataset(Archive):
         self._image, self._label = image, label
         for file in (folder / "classnames.txt" for folder in training.parents if folder.is_relative_to(root)):
             if file.is_file() and not self.class_names:
-                self.class_names = framework.read_class_names(file)
+                self.class_names = internal.read_class_names(file)
 
     def read(self, file: Path, images: bool) -> Iterator[Record]:
         for key, members in itertools.groupby(_members(file, images), lambda member: member[0]):
             place, listed = f"{file}, example {key},", [member[1:] for member in members]
             if len(parts := dict(listed)) < len(listed):
                 raise InputError(f"{place} comes twice. Give each example a name of its own.")
-            if not (pictures := [ending for ending in parts if framework.IMAGE_NAME.search(f".{ending}")]):
+            if not (pictures := [ending for ending in parts if internal.IMAGE_NAME.search(f".{ending}")]):
                 if parts.keys() & {*LABEL_ENDINGS, self._label or "cls"}:
                     raise InputError(f"{place} has a label and no image. Pack an example's files next to each other.")
                 framework.log.info("%s is no image, and is passed over.", place.rstrip(","))
@@ -53,7 +53,7 @@ class WebDataset(Archive):
         keys = [self._label] if self._label else ["label", "cls", "class", "labels"]
         if not isinstance(stated, dict):
             return stated
-        return next((stated[key] for key in keys if key in stated), framework.ABSENT)
+        return next((stated[key] for key in keys if key in stated), internal.ABSENT)
 
 
 def _members(file: Path, images: bool) -> Iterator[tuple[str, str, bytes]]:
@@ -65,7 +65,7 @@ def _members(file: Path, images: bool) -> Iterator[tuple[str, str, bytes]]:
                 if member.size > MAX_MEMBER_BYTES:
                     raise InputError(f"{member.name} in {file} is above the limit of 1 GiB. Remove it.")
                 if not member.isdir() and not name.startswith("."):
-                    is_wanted = images or not framework.IMAGE_NAME.search(name)
+                    is_wanted = images or not internal.IMAGE_NAME.search(name)
                     key, _, ending = name.partition(".")
                     yield (
                         f"{folder}/{key}".lstrip("/"),

@@ -9,18 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from framework import (
-    UNLABELLED,
-    Experiment,
-    InputError,
-    Split,
-    StoredNetwork,
-    TeacherNetwork,
-    are_among,
-    as_evaluated,
-    process_images,
-    progress,
-)
+from framework import UNLABELLED, Experiment, InputError, Split, StoredNetwork, TeacherNetwork, progress
+from framework.internal import are_among, as_evaluated, process_images
 
 CALIBRATION_ROWS, JUDGING_ROWS = 256, 2000
 # The judging images are held in memory, as 1 GiB at most.
@@ -65,8 +55,10 @@ class Examples:
     @cached_property
     def judging(self) -> Sample:
         """Images that have chosen nothing, and if possible are new to the network. Never those of the test split."""
-        if validation := self._experiment.validation_split:
-            is_new = ~are_among(validation.checksums, self._stored.seen_images(self.dataset.train))
+        validation, seen = self._experiment.validation_split, self._stored.seen_images(self.dataset.train)
+        # A network that does not record its images has most likely trained on the holdout too.
+        if validation and (len(seen) or not len(self._experiment.rows.held_out)):
+            is_new = ~are_among(validation.checksums, seen)
             if is_new.any():
                 return self._sample(validation, _shuffled(np.flatnonzero(is_new)), "validation images", are_unseen=True)
         return self._sample(self.dataset.train, self._training_rows[2], "other training images")

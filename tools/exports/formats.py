@@ -12,7 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from framework import InputError, StillhouseError, layers_by_path
+from framework import InputError, StillhouseError
+from framework.internal import layers_by_path
 
 from ..runtimes import INPUT, OUTPUT, Runtime, silenced
 

@@ -11,7 +11,7 @@ import flatbuffers
 import numpy as np
 import tensorflow as tf
 
-from framework import naming_a_full_disk
+from framework.internal import naming_a_full_disk
 
 from ..runtimes import FACTS, LiteRt, lite_rt
 from .formats import Format, Operation, in_8_bits

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 import framework
-from framework import InputError, StoredNetwork, count_outputs, log
+from framework import InputError, StoredNetwork, log
+from framework.internal import count_outputs
 
 from .examples import pictures
 from .formats import Format, with_both_logits
@@ -33,7 +34,7 @@ def facts_of(stored: StoredNetwork) -> dict[str, Any]:
     shape = (size[0], size[1], channels)
     outputs = max(count_outputs(model, shape, str(stored.source)), 2) if stored.has_head else model.outputs[0].shape[-1]
     if len(names := stored.class_names) not in (0, outputs):
-        raise InputError(f"{stored.source} has {outputs} outputs and {len(names)} class names. Correct those.")
+        raise InputError(f"{stored.source} has {outputs} outputs and {len(names)} class names. Correct the names.")
     try:
         macs = framework.Network(model).count_macs(shape)
     except InputError:

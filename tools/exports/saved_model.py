@@ -6,7 +6,8 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from framework import StoredNetwork, atomic_folder, naming_a_full_disk, write_json
+from framework import StoredNetwork
+from framework.internal import atomic_folder, naming_a_full_disk, write_json
 
 from ..runtimes import SAVED_FACTS
 from .networks import facts_of, input_shape

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from framework import InputError, StoredNetwork, atomic, log
+from framework import InputError, StoredNetwork, log
+from framework.internal import atomic
 
 from ..runtimes import in_torch, read_record, state_dict_of
 from .examples import pictures

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework import InputError, RunFolder, digest, log, suggest
+from framework import InputError, RunFolder, digest, log
+from framework.internal import suggest
 
 from ..sweeps.scores import ranking_evaluation, validates, validation_score
 from .finding import Found, find_runs
@@ -60,7 +61,8 @@ def collect_arms(roots: list[Path], best_over: Sequence[str] = ()) -> list[Arm]:
     for run in (run for run in found if run.folder in records):
         folder, record = run.folder, records[run.folder]
         identity = record["settings"] | {what: f"#{value[:8]}" for what, value in inputs[folder].items() if value}
-        seed, key = identity.pop("seed"), keys[folder]
+        # Each search keeps its own trials, even those that another has made too.
+        seed, key = identity.pop("seed"), digest(keys[folder], str(run.sweep), run.arm) if run.setting else keys[folder]
         arm = by_key.setdefault(key, Arm(identity, key=key, files=record["files"]))
         if not arm.name:
             arm.name, arm.origin = run.arm, run
@@ -180,6 +182,11 @@ def _name(arms: list[Arm], roots: list[Path]) -> None:
     _tell_code_apart(started)
     for arm in started:
         arm.name = arm.name or ("" if arm.origin and arm.origin.sweep else _name_of_folders(arm.folders, roots))
+    sweeps = [(arm.name, arm.origin.sweep) for arm in arms if arm.origin and arm.origin.sweep]
+    for arm in started:
+        own = arm.origin and arm.origin.sweep
+        if own and any(name == arm.name and sweep.name != own.name for name, sweep in sweeps):
+            arm.name = f"{own.name}/{arm.name}"
     names = [arm.name for arm in arms]
     for arm in started:
         if not arm.name or names.count(arm.name) > 1:

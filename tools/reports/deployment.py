@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import framework
-from framework import Experiment, InputError, RunFolder, StoredNetwork, config_from_flags
+from framework import Experiment, InputError, RunFolder, StoredNetwork, internal
+from framework.internal import config_from_flags
 
 from ..exports.examples import Examples, pictures
 from ..exports.networks import facts_of, in_float
@@ -55,7 +56,7 @@ def measure(sources: Sequence[str], config: str | None, overrides: dict[str, str
 
 
 def deployment_table(networks: Sequence[Deployed], threads: int, has_caption: bool = True) -> Grid:
-    processor = framework.describe_processor()
+    processor = internal.describe_processor()
     machine = {"CPU": f"{processor['name']} ({', '.join(processor['features'])})", "Threads": str(threads)}
     columns = {} if has_caption else machine
     has_labels = all(each.has_labels for each in networks)
@@ -96,7 +97,7 @@ def _experiment(sources: Sequence[str], config: str | None, overrides: dict[str,
     run = RunFolder(Path(config).parent) if config else runs[0]
     resolved = config_from_flags(config or str(run.config_file), overrides, for_training=False)
     is_of_the_run = not config or (Path(config) == run.config_file and run.identity_file.is_file())
-    return framework.experiment_of(resolved, run.path) if is_of_the_run else framework.Experiment(resolved)
+    return internal.experiment_of(resolved, run.path) if is_of_the_run else framework.Experiment(resolved)
 
 
 def _runs_among(sources: Sequence[str]) -> list[RunFolder]:
@@ -126,7 +127,7 @@ def _teachers_with_heads(
     if not run or not (run.config()["teacher"] or {}).get("sources"):
         return []
     try:
-        teacher = framework.teacher_of(config_from_flags(str(run.config_file), overrides, for_training=False), run.path)
+        teacher = internal.teacher_of(config_from_flags(str(run.config_file), overrides, for_training=False), run.path)
         size = [facts_of(teacher)[key] for key in ("parameters", "macs")]
         if any([each.facts[key] for key in ("parameters", "macs")] == size for each in listed):
             return []

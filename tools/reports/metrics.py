@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from framework import InputError, RunFolder, suggest
+from framework import InputError, RunFolder
+from framework.internal import suggest
 
 from .arms import Arm
 

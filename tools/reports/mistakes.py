@@ -3,7 +3,7 @@
 import html
 import re
 
-from framework import read_json
+from framework.internal import read_json
 
 from .arms import Arm
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import framework
-from framework import InputError, UnknownOptionError, config_from_flags, suggest
+from framework import InputError, internal
+from framework.internal import UnknownOptionError, config_from_flags, suggest
 
 MAX_RUNS = 10_000
 
@@ -78,7 +78,7 @@ def _axis(flag: str) -> Arms:
 
 
 def _named_arms(spec: str, only: list[str]) -> Arms:
-    file = framework.ExperimentFile.find(spec)
+    file = internal.ExperimentFile.find(spec)
     named = (file.arms() if file.path.suffix == ".py" else None) or {}
     if not isinstance(named, Mapping) or not all(hasattr(arm, "items") for arm in named.values()):
         raise InputError(f'get_arms() of {file.path} must return a dict like {{"sam": {{"optimizer.name": "sam"}}}}.')

@@ -47,5 +47,12 @@ def jobs_for(runs: Sequence[Run], together: int) -> list[Job]:
             latest[key] = []
             groups.append(latest[key])
         latest[key].append(run)
-    remaining = (tuple(run for run in group if run.state() != "running" and run.needs_work()) for group in groups)
-    return [Job(group) for group in remaining if group]
+    return [Job(remaining) for remaining in map(_remaining, groups) if remaining]
+
+
+def _remaining(group: list[Run]) -> tuple[Run, ...]:
+    free = [run for run in group if run.state() != "running"]
+    if not (due := [run for run in free if run.needs_work()]):
+        return ()
+    step = min(run.saved_step() for run in due)
+    return tuple(run for run in free if run in due or run.is_company_at(step))

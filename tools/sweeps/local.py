@@ -4,7 +4,8 @@ import math
 import subprocess
 import time
 
-from framework import heartbeat, log
+from framework import log
+from framework.internal import heartbeat
 
 from .jobs import Job
 from .status import Status

@@ -1,10 +1,12 @@
 """A sweep's list of runs, kept in its folder as sweep.json."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework import InputError, RunFolder, locked, read_json, without_secrets, write_json
+from framework import InputError, RunFolder
+from framework.internal import locked, read_json, without_secrets, write_json
 
 from .scores import accuracy_in, ranking_evaluation, validates
 
@@ -61,7 +63,19 @@ class Run:
             return self.has_other_code
         if self.is_trial and state in ("diverged", STOPPED_EARLY):
             return False
-        return not (self.stop_at_step and self.evaluation_at(self.stop_at_step))
+        return not (
+            self.stop_at_step and self.saved_step() >= self.stop_at_step and self.evaluation_at(self.stop_at_step)
+        )
+
+    def is_company_at(self, step: int) -> bool:
+        """Whether, without a kill, it would still be in a shared step there."""
+        if (state := self.state()) == "diverged":
+            last_epoch = math.ceil(read_json(self.folder.divergence_file)["step"] / self.steps_per_epoch)
+            return step < last_epoch * self.steps_per_epoch
+        return state not in ("finished", STOPPED_EARLY)
+
+    def saved_step(self) -> int:
+        return max((int(file.stem[5:]) for file in self.folder.checkpoints.glob("step_[0-9]*.npz")), default=0)
 
     def evaluation_at(self, step: int) -> dict[str, Any] | None:
         return self.folder.last_metrics(lambda line: line["split"] == "eval" and line["step"] == step)[0]

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import framework
-from framework import InputError, RunFolder, config_from_flags, digest, heartbeat, log
+from framework import InputError, RunFolder, digest, internal, log
+from framework.internal import config_from_flags, heartbeat
 
 from .arms import MAX_RUNS, Arms
 from .manifest import Run, Setting
@@ -55,7 +56,7 @@ class Planner:
                     has_other_code=bool(changes),
                     steps=plan.total_steps,
                     steps_per_epoch=plan.steps_per_epoch,
-                    settings_digest=framework.settings_digest(seeded),
+                    settings_digest=internal.settings_digest(seeded),
                     batches_digest=digest(repr([seeded[key] for key in OF_THE_BATCHES])),
                 )
                 runs.append(run)

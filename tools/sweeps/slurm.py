@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework import InputError, atomic, digest
+from framework import InputError, digest
+from framework.internal import atomic
 
 from .jobs import Job
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from framework import InputError, config_from_flags
+from framework import InputError
+from framework.internal import config_from_flags
 
 from .arms import Arms, as_flags, misplaced, split_values
 

@@ -51,6 +51,10 @@ class Search:
                 "widened, but not changed. Restore the flag, or choose another --workdir."
             )
         self.trials = [replace(self._trial(run.setting), is_stopped_early=run.is_stopped_early) for run in earlier]
+        if earlier and earlier[0].seed != self.trials[0].seed:
+            raise InputError(
+                f"the trials in {planner.root} have the seed {earlier[0].seed}. Restore it, or use another --workdir."
+            )
 
     def add_trials(self, first: int, total: int) -> None:
         if first <= len(self.trials) < total:

@@ -6,7 +6,8 @@ from typing import Any
 from absl import flags
 
 import framework
-from framework import DivergedError, InputError, config_from_flags, log, run_command
+from framework import DivergedError, InputError, internal, log
+from framework.internal import config_from_flags, run_command
 
 FLAGS = flags.FlagValues()
 
@@ -34,7 +35,7 @@ def _config_of(run: dict[str, Any]) -> dict[str, Any]:
     given = _flags_of(run)
     overrides = {key.removeprefix("--config."): value for key, value in given.items() if key.startswith("--config.")}
     config = config_from_flags(given["--config"], overrides)
-    if framework.settings_digest(config) != run["planned"]:
+    if internal.settings_digest(config) != run["planned"]:
         raise InputError(
             f"{given['--config']} gives other settings than when its sweep began. Undo the edit and run the sweep's "
             "command again, or give the new settings another workdir."

@@ -34,7 +34,9 @@ def convolution(
     if isinstance(weight, Value) or isinstance(bias, Value):  # Such as a kernel that forward() standardises.
         kernel = site.value(weight).arranged(axes)
         kernel = ops.reshape(kernel, (*window, groups, filters // groups)) if is_depthwise else kernel
-        outputs = (ops.depthwise_conv if is_depthwise else ops.conv)(inputs, kernel, strides, mode, dilation_rate=rates)
+        # Keras loads a stored tuple of strides as a list, which its depthwise operation cannot take.
+        convolve, steps = (ops.depthwise_conv, strides[0]) if is_depthwise else (ops.conv, strides)
+        outputs = convolve(inputs, kernel, steps, mode, dilation_rate=rates[0] if len(set(rates)) == 1 else rates)
         return Value(ops.add(outputs, site.operand(bias, (0,))) if bias else outputs, order)
     options: dict[str, Any] = {"kernel_size": window, "strides": strides, "padding": mode, "dilation_rate": rates}
     if is_depthwise:

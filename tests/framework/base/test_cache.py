@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import framework
-from framework import CacheEntry, StillhouseError, cached
+from framework import StillhouseError
+from framework.internal import CacheEntry, cached
 from plugins.readers import hugging_face
 from plugins.teachers import _store
 from tests.known_teachers import arrays, draw, folders, nearest_colour

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from framework import load_pickle
+from framework.internal import load_pickle
 from tests.support import refused
 
 

@@ -10,8 +10,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from framework import Split, centre_crop, decode_window, image_problem, map_images, process_images
+from framework import Split, decode_window, map_images
 from framework.data import pixels
+from framework.internal import centre_crop, image_problem, process_images
 from tests.support import ROOT, encoded, mutations, picture, refused
 
 SQUARE = picture(0, 21, 21)

@@ -33,7 +33,7 @@ def first_steps(config, count):
     step, metrics, statistics = experiment.make_step(), [], []
     for number, shares in enumerate(experiment.batches.between(0, count)):
         step(shares, number)
-        metrics.append(step.learners[0].store.take_tally())
+        metrics.append(step.learners[0].store.take_metric_sums())
         statistics.append(step.learners[0].store.variables.statistics.numpy())
     return step, metrics, statistics[0]
 
@@ -178,7 +178,7 @@ def test_a_step_is_one_compiled_call_on_what_the_device_already_has(monkeypatch,
         assert definition.attr["_XlaMustCompile"].b and device.endswith(DEVICE) and not outputs
         assert all(each.device.endswith(DEVICE) for each in inputs)
     assert not list(programs_folder().glob("*")), "a later step was compiled again"
-    assert step.learners[0].store.take_tally()["updates"] == 8
+    assert step.learners[0].store.take_metric_sums()["updates"] == 8
 
 
 def test_the_state_is_updated_in_place():

@@ -1,6 +1,7 @@
 """A loss's own passes, a gradient hook's draws, and a sampler that reads the loss's memory."""
 
 import dataclasses
+from pathlib import Path
 from typing import Annotated
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 import framework
 from framework import Augmentation, Loss, Optimizer, Section, divergence, ensemble_logits, label_loss, register
-from tests.support import BANK, DATA, group, logged, refused, saved, small, tiny, without_timing
+from tests.support import BANK, DATA, config_flag, group, logged, refused, saved, small, tiny, tool, without_timing
 
 
 @pytest.fixture
@@ -91,16 +92,28 @@ def one_step(terms, features=(), **changes):
     return experiment, tf.constant(DATA["x_train"][:16], tf.float32), DATA["y_train"][:16]
 
 
-@pytest.mark.parametrize("eagerly", [False, True])
-def test_a_penalty_on_the_gradient_by_the_pixels_trains_as_in_stock_keras(eagerly):
+@pytest.mark.parametrize("name", ["adversarial", "noisy", "hard"])
+def test_debugging_takes_the_steps_of_training(online, name):
+    config = small(micro_batch_size=8, **cases(online)[name])
+    framework.train(config, "run", stop_at_step=6)
+    np.testing.assert_allclose([line["loss"] for line in framework.debug(config, steps=6)], logged("run"), rtol=1e-4)
+
+
+def test_debugging_gives_a_loss_real_tensors_and_writes_nothing():
+    seen = []
+    register("loss", "mine")(
+        lambda: Loss(lambda batch: seen.append(batch.views.numpy()) or {"loss": label_loss(batch)})
+    )
+    tool("framework.main", config_flag(tiny(loss="mine", shuffle=False)), "--mode=debug")
+    np.testing.assert_array_equal(seen[-1][:, 0], DATA["x_train"][:16])
+    assert not Path("runs").exists()
+
+
+def test_a_penalty_on_the_gradient_by_the_pixels_trains_as_in_stock_keras():
     def terms(batch):
         return {"loss": 1e4 * tf.reduce_sum(batch.gradient(label_loss(batch), batch.views) ** 2, [1, 2, 3, 4])}
 
-    tf.config.run_functions_eagerly(eagerly)
-    try:
-        experiment, images, labels = one_step(terms, model={"name": "resnet", "depth": 8})
-    finally:
-        tf.config.run_functions_eagerly(False)
+    experiment, images, labels = one_step(terms, model={"name": "resnet", "depth": 8})
     model = framework.Experiment(experiment.config).student.model
     before = np.concatenate([each.numpy().ravel() for each in model.trainable_weights])
     with tf.GradientTape() as outer:
@@ -243,3 +256,19 @@ def test_the_default_warm_up_is_a_fifth_of_a_short_run():
     )
     weights = np.divide(logged("run"), logged("run", key="tckd"))
     np.testing.assert_allclose(weights, [0.5] * 4 + [1] * 8, rtol=1e-5)
+
+
+def test_the_teachers_logits_have_a_gradient_by_its_features_on_a_loss_own_tape(online):
+    def terms(batch):
+        with tf.GradientTape() as tape:
+            tape.watch(batch.views)
+            outputs = batch.run_teacher(batch.views)
+            first = outputs.logits[..., 0, 0]
+        slope = tape.gradient(first, outputs.features["pool"][0])
+        return {"loss": label_loss(batch), "slope": slope[:, 0, 3]}
+
+    model = framework.Experiment(tiny(model={"name": "resnet", "depth": 8})).student.model
+    model.save("teacher.keras")
+    register("loss", "mine")(lambda teacher: Loss(terms, teacher_features=["pool"]))
+    framework.train(tiny(loss="mine", teacher=online), "run", stop_at_step=1)
+    assert logged("run", key="slope") == pytest.approx([model.get_layer("fc").get_weights()[0][3, 0]])

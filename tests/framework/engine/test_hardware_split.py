@@ -25,7 +25,7 @@ def ten_steps(config):
     step, losses = experiment.make_step(), []
     for number, shares in enumerate(experiment.batches.between(0, 10)):
         step(shares, number)
-        losses.append(step.learners[0].store.take_tally()["loss"])
+        losses.append(step.learners[0].store.take_metric_sums()["loss"])
     for replica in range(config["replicas"]):
         for variable in step.learners[0].store.variables:
             np.testing.assert_array_equal(variable.numpy(replica), variable.numpy())

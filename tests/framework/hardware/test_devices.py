@@ -12,7 +12,7 @@ import framework
 from framework.hardware import cluster, devices
 from framework.hardware.devices import configure_devices, gpu_names
 from tests.gpu_placement import _registered
-from tests.support import ROOT, command, put_file, refused, tiny, watched_dataset
+from tests.support import ROOT, put_file, refused, spawned, tiny, watched_dataset
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_the_set_up_installs_cuda_where_there_is_a_driver(monkeypatch):
 
 @pytest.mark.slow
 def test_the_gpu_checks_say_when_there_is_no_gpu():
-    assert "finds no GPU on this machine, so nothing was checked" in command(module="tests.gpu", status=1).stderr
+    assert "finds no GPU on this machine, so nothing was checked" in spawned(module="tests.gpu", status=1).stderr
 
 
 @pytest.mark.parametrize("names", [["a", "b", "c", "d"], ["a", "a", "b", "b"]])

@@ -16,7 +16,7 @@ from framework.base.xla_flags import use_cuda_graphs
 from framework.hardware import programs
 from framework.hardware.devices import configure_kernels, tensor_float_32
 from framework.hardware.programs import Program
-from tests.support import command, config_flag, environment, logged, small, tiny
+from tests.support import config_flag, environment, logged, small, spawned, tiny
 
 HOST = "/device:CPU:0"
 CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
@@ -33,7 +33,7 @@ def compilations(stderr):
 
 def train(config, workdir, *flags):
     variables = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "device_executable_persistor=1"}
-    return command(config_flag(config), f"--workdir={workdir}", *flags, **variables).stderr
+    return spawned(config_flag(config), f"--workdir={workdir}", *flags, **variables).stderr
 
 
 @pytest.mark.slow

@@ -12,7 +12,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, command, config_flag, environment, finish, kd_sam, start, tf_configs, tiny, wait_until
+from tests.support import (
+    ROOT,
+    config_flag,
+    environment,
+    finish,
+    kd_sam,
+    spawned,
+    start,
+    tf_configs,
+    tiny,
+    wait_until,
+)
 
 needs_slurm = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "munged"])), reason="needs Slurm, and root"
@@ -110,17 +121,17 @@ def test_a_task_gets_the_cpus_that_sbatch_asked_for(cluster):
 
 def test_a_sweep_as_a_job_array(cluster):
     flags = [config_flag(tiny()), "--workdir=a sweep", "--vary=schedule.learning_rate=0.1,1e38", "--slurm"]
-    assert "Submitted 2 run(s)" in command(*flags, "--sbatch=--time=10", module="tools.sweep").stdout
+    assert "Submitted 2 run(s)" in spawned(*flags, "--sbatch=--time=10", module="tools.sweep").stdout
     wait_until(lambda: not slurm("squeue", "-h"))
-    states = command("--workdir=a sweep", "--status", module="tools.sweep").stdout.splitlines()
+    states = spawned("--workdir=a sweep", "--status", module="tools.sweep").stdout.splitlines()
     assert "finished" in states[0] and "diverged" in states[1]
 
 
 def test_a_search_submits_its_own_next_stages(cluster):
     flags = [config_flag(tiny(holdout=16, epochs=3)), "--workdir=a search", "--tune=schedule.learning_rate=log:0.001:1"]
     flags += ["--trials=5", "--seeds=2", "--together=4", "--slurm"]
-    assert "Submitted 4 run(s)" in command(*flags, module="tools.sweep").stdout
+    assert "Submitted 4 run(s)" in spawned(*flags, module="tools.sweep").stdout
     wait_until(lambda: not slurm("squeue", "-h"))
-    states = command("--workdir=a search", "--status", module="tools.sweep").stdout.splitlines()
+    states = spawned("--workdir=a search", "--status", module="tools.sweep").stdout.splitlines()
     assert len(states) == 6 and all("finished" in line or "stopped early" in line for line in states)
-    assert "Submitted" not in (again := command(*flags, module="tools.sweep").stdout) and "| 5 | 2 |" in again
+    assert "Submitted" not in (again := spawned(*flags, module="tools.sweep").stdout) and "| 5 | 2 |" in again

@@ -4,7 +4,7 @@ import numpy as np
 
 import framework
 from tests.known_teachers import NAMES, folders, nearest_colour, stored
-from tests.support import tiny
+from tests.support import refused, tiny
 
 
 def old_network():
@@ -39,3 +39,16 @@ def test_the_old_run_is_scored_on_its_own_classes():
     before = framework.train(config, "run")["final"]
     folders(range(3, 5))
     assert framework.evaluate(config, "run")["loss"] == before["loss"]
+
+
+def test_a_renamed_class_is_not_taken_for_an_added_one():
+    data = folders(range(3), ("zebras", *NAMES[1:]))
+    with refused("zebras"):
+        framework.evaluate(tiny(dataset=data, model="pretrained", init_from=old_network()))
+
+
+def test_a_run_keeps_a_class_whose_name_would_now_mark_unlabelled_images():
+    names = ("untagged", *NAMES[1:3])
+    framework.train(tiny(dataset=folders(range(3), names) | {"class_names": names}), "run", stop_at_step=1)
+    config = tiny(dataset=folders(range(3), names))
+    assert framework.train(config, "run")["final"]["examples"] == framework.evaluate(config, "run")["examples"] == 6

@@ -1,6 +1,5 @@
 """Teachers as they come: of another size, with other classes, in other files, or as a function."""
 
-import sys
 import threading
 from pathlib import Path
 
@@ -123,13 +122,15 @@ def test_imagenets_classes_are_found_by_their_wordnet_ids(monkeypatch):
     """With a made-up list in the place of timm's."""
     source = stored(nearest_colour([number % 27 for number in range(1000)]))
     config = distilling(folders([0, 1], ["n00000900-one", "n00000031"]), source)
-    monkeypatch.setitem(sys.modules, "timm", None)
+    monkeypatch.setenv("STILLHOUSE_TORCH_PYTHON", "false")
     with refused("pip install --no-deps timm", "teacher.classes"):
         framework.check(config)
-    monkeypatch.delitem(sys.modules, "timm")
     Path("site/timm/data/_info").mkdir(parents=True)
     Path("site/timm/__init__.py").write_text("raise ImportError")
     Path("site/timm/data/_info/imagenet_synsets.txt").write_text("\n".join(f"n{number:08}" for number in range(1000)))
+    Path("site/timm/data/_info/imagenet_synset_to_lemma.txt").write_text(
+        "".join(f"n{n:08}\tthing\n" for n in range(1000))
+    )
     monkeypatch.syspath_prepend(Path("site").absolute())
     np.testing.assert_allclose(taught(config), expected_logits(IMAGES, [31 % 27, 900 % 27]), atol=1e-3)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework import Experiment, Predictor
+from framework import Experiment, Predictor, internal
 from tests.known_teachers import NAMES, arrays, distilling, draw, expected_logits, folders, nearest_colour, stored
 from tests.support import command, config_flag, refused, tiny
 
@@ -130,7 +130,7 @@ def test_freeze_unfreeze_and_new_head_reach_every_nested_layer():
     config = tiny(dataset=arrays(), model="pretrained", init_from=stored(model), new_head=True)
 
     def trained(**changes):
-        paths = framework.layers_by_path(student := Experiment(config | changes).student.model)
+        paths = internal.layers_by_path(student := Experiment(config | changes).student.model)
         assert student.output_shape == (None, 12)
         used = set(map(id, student.trainable_weights))
         return [path for path, layer in paths.items() if id(getattr(layer, "kernel", None)) in used]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework import ArraySplit, Cut, Pruner, RunFolder, Stopped
+from framework import ArraySplit, Cut, Pruner, RunFolder, Stopped, internal
 from framework.data.subsets import per_class
 from plugins.pruners.ekg import _to_try
 from tests.support import WatchedSplit, command, config_flag, refused, signal_self, start, wait_until
@@ -99,7 +99,7 @@ def test_a_search_that_is_stopped_and_killed_ends_on_the_same_network(config, se
     assert json.loads(command(*flags, "--stop_at_step=1").stdout) == {"rounds": 1, "workdir": "run"}
     with refused("search", "--mode=prune"):
         framework.load_network("run")
-    with framework.locked(Path("run/.bank.npy.lock"), wait=False):  # So it cannot finish, however late the kill.
+    with internal.locked(Path("run/.bank.npy.lock"), wait=False):  # So it cannot finish, however late the kill.
         process = start(*flags)
         wait_until(lambda: len(folder.rounds()) > 1, process)
         process.send_signal(signal.SIGKILL)

@@ -15,6 +15,7 @@ from framework.assembly.sharing import batches_for, sharing_batches
 from framework.engine.step import Step
 from tests.support import (
     BANK,
+    DATA,
     acting_schedule,
     config_flag,
     crd_look_sam,
@@ -179,3 +180,13 @@ def test_a_killed_sweep_of_runs_that_train_together_resumes_exactly():
         tool("sweep", *flags, f"--workdir={workdir}")
     assert_the_very_same(*(sorted(Path(each).glob("*/seed0")) for each in ("whole", "broken")))
     assert "These 2 runs train together" in Path("whole/optimizer.name=nesterov/seed0.log").read_text()
+
+
+def test_a_shared_teacher_is_scored_on_each_runs_own_test_images(online):
+    np.savez("other.npz", **DATA | {"x_test": DATA["x_test"][:7], "y_test": DATA["y_test"][:7]})
+    configs = {"a": tiny(), "b": tiny(dataset={"name": "npz", "path": "other.npz"})}
+    summaries = framework.train_together(
+        {name: each | {"loss": "kd", "teacher": online} for name, each in configs.items()}
+    )
+    is_right = np.argmax(framework.load_network("teacher.keras")(DATA["x_test"]), 1) == DATA["y_test"]
+    assert [each["teacher_test_accuracy"] for each in summaries.values()] == [is_right.mean(), is_right[:7].mean()]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.data.guesses import Guesses
+from framework.data.predictions import Predictions
 from tests.known_teachers import CLASSES, NAMES, arrays, distilling, folders, nearest_colour, stored
 from tests.support import command, config_flag, refused, tiny
 
@@ -117,7 +117,9 @@ def test_an_honest_teacher_is_never_taken_for_a_wrong_one(seed):
     classes, count = generator.choice([2, 3, 10, 100, 1000]), generator.choice([4, 30, 200, 512])
     shares = generator.dirichlet(np.full(classes, generator.choice([0.5, 50])))
     labels, errors = generator.choice(classes, count, p=shares), generator.integers(classes, size=count)
-    guesses = Guesses(np.where(generator.random(count) < generator.uniform(0.55, 1), labels, errors), labels, classes)
+    guesses = Predictions(
+        np.where(generator.random(count) < generator.uniform(0.55, 1), labels, errors), labels, classes
+    )
     assert not guesses.is_near_chance
     assert guesses.better_order() is None and guesses.order_as_text(list(map(str, range(classes)))) is None
 
@@ -126,12 +128,12 @@ def test_an_honest_teacher_is_never_taken_for_a_wrong_one(seed):
 def test_guessing_and_shuffling_are_seen_for_any_number_of_classes(classes):
     generator = np.random.default_rng(0)
     labels, order = generator.integers(classes, size=512), np.roll(np.arange(classes), 1)
-    assert Guesses(generator.integers(classes, size=512), labels, classes).is_near_chance
-    np.testing.assert_equal(Guesses(order[labels], labels, classes).better_order()[labels], order[labels])
+    assert Predictions(generator.integers(classes, size=512), labels, classes).is_near_chance
+    np.testing.assert_equal(Predictions(order[labels], labels, classes).better_order()[labels], order[labels])
 
 
 def test_a_weak_teacher_of_many_classes_is_not_near_chance():
     labels = np.arange(512) % 100
-    assert not Guesses(
+    assert not Predictions(
         np.where(np.arange(512) < 40, labels, (labels + 1 + np.arange(512) // 7) % 100), labels, 100
     ).is_near_chance

@@ -14,7 +14,7 @@ import framework
 from framework.config import registry
 from framework.config.sources import syntax_digest
 from tests.known_teachers import folders
-from tests.support import BANK, REFERENCE, ROOT, command, config_flag, logged, refused, tiny
+from tests.support import BANK, REFERENCE, ROOT, command, config_flag, logged, refused, spawned, tiny
 
 PLUGIN = """
 from framework import register
@@ -308,12 +308,12 @@ def test_shipped_plugins_and_the_engine_count_as_any_code_and_a_new_file_needs_n
     for unused in ("plugins/losses/kd.py", "framework/cli/listing.py"):
         Path("copy", unused).write_text(Path("copy", unused).read_text() + "EDITED = True")
     Path("copy/plugins/schedules/added.py").write_text(BASE)
-    assert "already finished" in command(*flags, **variables).stderr
+    assert "already finished" in spawned(*flags, **variables).stderr
     engine.write_text(engine.read_text().replace("total / self", "2 * total / self"))
-    assert "changed: the training step." in command(*flags, **variables, status=2).stderr
+    assert "changed: the training step." in spawned(*flags, **variables, status=2).stderr
     plugin.write_text(plugin.read_text().replace("(step + 1)", "(step + 2)"))
-    assert "changed: the schedule." in command(*flags, **variables, status=2).stderr
-    command(flags[0], "--config.schedule.name=mine", "--workdir=added", "--stop_at_step=0", **variables)
+    assert "changed: the schedule." in spawned(*flags, **variables, status=2).stderr
+    spawned(flags[0], "--config.schedule.name=mine", "--workdir=added", "--stop_at_step=0", **variables)
     assert Path("added/source/added.py").read_text() == BASE
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import framework
 from framework import RunFolder
 from framework.base.private_apis import called_graphs
-from tests.support import command, config_flag, crd_look_sam, refused, small, tiny
+from tests.support import config_flag, crd_look_sam, refused, small, spawned, tiny
 
 PLUGINS = """
 import keras
@@ -229,4 +229,4 @@ def test_another_process_with_other_kernels_resumes_and_the_kernels_are_recorded
     framework.train(config, "run", stop_at_step=1)
     assert json.loads(RunFolder("run").provenance_file.read_text())["processor"]["winograd"] is True
     flags = config_flag(config), "--workdir=run", "--stop_at_step=2"
-    assert "Resuming" in command(*flags, STILLHOUSE_WINOGRAD="0", TF_ENABLE_ONEDNN_OPTS="0").stderr
+    assert "Resuming" in spawned(*flags, STILLHOUSE_WINOGRAD="0", TF_ENABLE_ONEDNN_OPTS="0").stderr

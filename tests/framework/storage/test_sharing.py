@@ -8,7 +8,7 @@ import keras
 import pytest
 
 import framework
-from framework import without_secrets
+from framework.internal import without_secrets
 from tests.known_teachers import folders
 from tests.support import command, config_flag, refused, snapshot, tiny
 

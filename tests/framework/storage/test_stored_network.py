@@ -15,7 +15,7 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 import framework
-from framework import InputError, Reading, StoredNetwork
+from framework import InputError, Reading, StoredNetwork, internal
 from framework.base.checksums import are_among, pack_checksums, unpack_checksums
 from tests.known_teachers import CLASSES, NAMES, arrays, distilling, draw, folders, nearest_colour, stored
 from tests.support import ROOT, encoded, picture, put_file, refused, tiny, tool
@@ -35,7 +35,7 @@ def test_every_format_gives_the_same_record_back(output):
     for has_head in (True, False):
         names = ("café", *NAMES[1:]) if has_head else ()
         record = StoredNetwork(nearest_colour(), names, (8, 8), reading, has_head, seen, 7, "0123abcd")
-        framework.write_keras_file(record.model, record.facts(), "net.keras")
+        internal.write_keras_file(record.model, record.facts(), "net.keras")
         tool("export", "net.keras", f"--output={output}", "--overwrite")
         Path("out.classes.json").unlink(missing_ok=True)
         back = framework.load_stored(output)
@@ -259,7 +259,7 @@ def manuals_lines(*numbers):
 def export_untrained(section, **changes):
     experiment = framework.Experiment(tiny(dataset=section, holdout=1, batch_size=2, **changes))
     record = experiment.student_as_stored()
-    framework.write_keras_file(record.model, record.facts(), "student.keras")
+    internal.write_keras_file(record.model, record.facts(), "student.keras")
     tool("export", "student.keras", "--output=student.onnx")
     return experiment, experiment.inference.images(experiment.dataset.train, np.arange(1)).numpy()
 

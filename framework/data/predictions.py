@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .subsets import spread
+from .subsets import fixed_sample
 
 # Standard deviations that make a difference real, and the gain in accuracy that makes it a large one.
 SIGNIFICANT, FAR_BETTER = 4.0, 0.1
@@ -15,7 +15,7 @@ STRETCH_ROWS, SHORTEST_STRETCH, BELOW_THE_REST = 200, 16, 6.0
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Predictions:
     top: np.ndarray
     labels: np.ndarray
     classes: int
@@ -49,7 +49,7 @@ class Guesses:
         if self.accuracy < (1 + self.chance) / 2 and not self._beats_chance:
             return f"{self.accuracy:.1%} of its rows, where chance is {self.chance:.1%}"
         stretches = np.array_split(np.arange(count), max(count // STRETCH_ROWS, min(4, count // SHORTEST_STRETCH), 1))
-        parts = [Guesses(self.top[rows], self.labels[rows], self.classes) for rows in stretches]
+        parts = [Predictions(self.top[rows], self.labels[rows], self.classes) for rows in stretches]
         typical = float(np.quantile([part.accuracy for part in parts], 0.75))
         for rows, part in zip(stretches, parts, strict=True):
             # In data sorted by class, a stretch of one or two hard classes may be weak in its own right.
@@ -62,7 +62,7 @@ class Guesses:
 
     def is_far_behind(self, other: np.ndarray) -> bool:
         """Whether `other`, which are guesses for the same images, are right far more often."""
-        rival = Guesses(other, self.labels, self.classes)
+        rival = Predictions(other, self.labels, self.classes)
         was_right, is_right = self.top == self.labels, other == self.labels
         gained, lost = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
         gain = gained - lost
@@ -78,7 +78,7 @@ class Guesses:
 
         Each half of the images is judged by the order that suits the other half, since some order suits any noise.
         """
-        halves, reordered = spread(np.arange(len(self.top)), len(self.top)) % 2 == 0, np.empty_like(self.top)
+        halves, reordered = fixed_sample(np.arange(len(self.top)), len(self.top)) % 2 == 0, np.empty_like(self.top)
         for half in (halves, ~halves):
             reordered[half] = self._best_labels(~half)[self.top[half]]
         return np.argsort(self._best_labels(np.ones_like(halves))) if self.is_far_behind(reordered) else None
