@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -21,6 +22,9 @@ def cpu_devices():
     load_plugins()
     configure_devices(1, (0, 1), spare=True)
     configure_kernels(deterministic=True)
+    # Tracing makes so many objects that the collector would spend much of the time on the libraries' own.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import framework
 from framework import ArraySplit, Dataset
 from framework.internal import config_from_flags
 from tests.support import refused
-from tools.sweeps.planning import list_arms
+from tools.sweeps.arms import list_arms
 
 FILE = "experiments/cifar100_benchmark.py"
 

@@ -72,7 +72,11 @@ def main(arguments: list[str], overrides: dict[str, str]) -> int:
             array_id = slurm.submit(jobs, root, FLAGS.sbatch, FLAGS.parallel, environment)
             if any(run.is_trial for job in jobs for run in job.runs):
                 slurm.submit_after(
-                    array_id, [sys.executable, "-m", "tools.sweep", *sys.argv[1:]], root, FLAGS.sbatch, environment
+                    array_id,
+                    [sys.executable, "-m", f"{__package__}.sweep", *sys.argv[1:]],
+                    root,
+                    FLAGS.sbatch,
+                    environment,
                 )
             return 0
         finished = sum(run.state() == "finished" for run in read_manifest(root))

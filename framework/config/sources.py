@@ -65,9 +65,14 @@ def helpers_of(namespace: Namespace) -> list[Source]:
 def sources_within(folders: Iterable[Path]) -> list[Source]:
     """Of the user's loaded modules in these folders or below, apart from the script that was started."""
     roots = {folder.resolve() for folder in folders}
-    modules = (each for each in user_modules() if roots & set(Path(each["__file__"]).resolve().parents))
+    modules = (each for each in user_modules() if roots & _folders_above(each["__file__"])) if roots else ()
     sources = (source_of(each) for each in modules if each["__name__"] != "__main__")
     return [each for each in sources if each and not each.is_shipped]
+
+
+@functools.cache
+def _folders_above(file: str) -> frozenset[Path]:
+    return frozenset(Path(file).resolve().parents)
 
 
 def forget_edited_modules(prefix: str) -> None:

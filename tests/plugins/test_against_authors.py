@@ -53,7 +53,7 @@ def build(name, options, **provided):
     provided = {
         "dataset": SimpleNamespace(classes=5, train=SimpleNamespace(labels=LABELS), image_shape=(1, 1, 5)),
         "rows": SimpleNamespace(train=np.arange(len(LABELS))),
-        "plan": SimpleNamespace(seed=0, mixed=False, batch_size=len(INDICES), views=1),
+        "plan": SimpleNamespace(epochs=240, seed=0, mixed=False, batch_size=len(INDICES), views=1),
         "student": SimpleNamespace(feature_shape=lambda name: AUTHORS[f"student/{name}"].shape[1:]),
         "teacher": SimpleNamespace(count=1, feature_shapes=lambda name: [theirs(name).shape[1:]]),
     } | provided

@@ -12,7 +12,7 @@ import tensorflow as tf
 import framework
 from framework import Experiment, Update, internal
 from tests.support import DATA, command, config_flag, encoded, picture, put_file, refused, small, spawned, tiny
-from tools.sweeps.planning import list_arms
+from tools.sweeps.arms import list_arms
 
 RECIPE = "experiments/cifar_fast.py"
 ON_DIGITS = {"dataset.name": "digits", "model.widths": (16, 32), "batch_size": 100, "micro_batch_size": 50, "epochs": 4}

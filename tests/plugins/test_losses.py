@@ -46,7 +46,7 @@ def compute(name, data, epoch=30.0, classes=CLASSES, **options):
     plugin = registry.find("loss", name)
     provided = {
         "dataset": SimpleNamespace(classes=classes),
-        "plan": SimpleNamespace(mixed=data.mixed, seed=0),
+        "plan": SimpleNamespace(mixed=data.mixed, seed=0, epochs=240),
         "student": SimpleNamespace(feature_shape=lambda _: data.own.shape[2:]),
         "teacher": SimpleNamespace(count=TEACHERS, feature_shapes=lambda _: [maps.shape[2:] for maps in data.theirs]),
     }

@@ -124,7 +124,7 @@ def test_released_runs_are_reported_and_those_of_other_code_stay_apart():
     shutil.copytree("finished/crd_look_sam", "arm/old")
     as_then = case("crd_look_sam", seed=1, estimate_statistics="off", ema_warmup=False, tf32=False)
     framework.train(as_then | {"dataset": as_then["dataset"] | {"joined_labels": True}}, "arm/new")
-    assert [arm.name[:6] for arm in collect_arms([Path("arm")])] == ["code=#"] * 2
+    assert [arm.differences[-1][:6] for arm in collect_arms([Path("arm")])] == ["code=#"] * 2
     framework.train(case("crd_look_sam"), "arm/old", accept_code_change=True)
     assert "| all runs (1 code changed) | 2 |" in command("arm", module="tools.report").stdout
 

@@ -11,7 +11,7 @@ import framework
 from framework import resolve_config
 from framework.cli.flagfiles import expand_flagfiles, split_overrides
 from tests.support import BANK, DATA, REFERENCE, ROOT, logged, refused, tiny
-from tools.sweeps.planning import list_arms
+from tools.sweeps.arms import list_arms
 
 
 def at(config, key):
