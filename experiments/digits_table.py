@@ -15,12 +15,15 @@ def get_config() -> ConfigDict:
     recipe = {
         "epochs": 12,
         "batch_size": 64,
+        "micro_batch_size": 64,
         "weight_decay": 5e-4,
         "augmentation": {"name": "crop_flip", "padding": 1, "flip": False},
         "schedule": {"name": "cosine", "learning_rate": 0.1, "warmup_epochs": 1},
     }
     teacher = recipe | {"epochs": 20, "model": {"name": "resnet", "depth": 8, "width": 2}}
     student = {
+        # A run this small gets one device.
+        "replicas": 1,
         "holdout": 0.2,
         "dataset": {"name": "digits"},
         "model": {"name": "resnet", "depth": 8, "width": 0.5},

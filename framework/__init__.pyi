@@ -81,6 +81,7 @@ from .modes.training import train_together as train_together
 from .nets.network import Forward as Forward
 from .nets.network import Network as Network
 from .storage.fitting import TeacherNetwork as TeacherNetwork
+from .storage.identity.networks import network_digest as network_digest
 from .storage.loading import load_network as load_network
 from .storage.loading import load_stored as load_stored
 from .storage.run_folder import RunFolder as RunFolder

@@ -57,7 +57,6 @@ from .nets.outputs import check_fits as check_fits
 from .nets.outputs import count_outputs as count_outputs
 from .pruning.cutting import shapes_digest as shapes_digest
 from .run.finding import cached_run as cached_run
-from .storage.identity.networks import network_digest as network_digest
 from .storage.identity.record import settings_digest as settings_digest
 from .storage.keras_files import naming_a_full_disk as naming_a_full_disk
 from .storage.keras_files import write_keras_file as write_keras_file

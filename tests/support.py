@@ -84,9 +84,10 @@ def without_timing(workdir):
     return [{key: value for key, value in line.items() if key not in timed} for line in lines]
 
 
-def saved(workdir):
-    """The arrays of the latest checkpoint, read without the product."""
-    with np.load(max(Path(workdir).glob("checkpoints/step_*.npz"))) as stored:
+def saved(workdir, step=None):
+    """The arrays of a checkpoint, by default the latest, read without the product."""
+    number = "*" if step is None else f"{step:09d}"
+    with np.load(max(Path(workdir).glob(f"checkpoints/step_{number}.npz"))) as stored:
         return {name: stored[name] for name in stored.files if name != "progress"}
 
 

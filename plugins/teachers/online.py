@@ -21,9 +21,10 @@ from framework import (
     digest,
     load_stored,
     log,
+    network_digest,
     register,
 )
-from framework.internal import network_digest, reader_of
+from framework.internal import reader_of
 
 from ..readers._prompts import text_model_of, text_vectors
 from ._probe import HEAD, can_be_fitted, fit_head, with_empty_head

@@ -33,7 +33,7 @@ from tests.support import (
 @pytest.mark.slow
 def test_train_then_evaluate_in_the_default_workdir():
     flag = config_flag(tiny(), "mine")
-    trained = command(flag, "--config.schedule.learning_rate", "1", "--config.keep_every_epochs=1")
+    trained = spawned(flag, "--config.schedule.learning_rate", "1", "--config.keep_every_epochs=1")
     (workdir,) = Path("runs").iterdir()
     summary = json.loads(trained.stdout)
     assert re.fullmatch(r"mine-[0-9a-f]{8}", workdir.name)

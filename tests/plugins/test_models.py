@@ -102,7 +102,7 @@ def test_ekg_weights_keep_their_widths_and_normalisation_through_training(widths
     arrays, labels = ekg_weights(**widths), np.arange(20) % 10
     images = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
     Path("ekg.pkl").write_bytes(pickle.dumps(arrays))
-    np.savez("data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez("data.npz", x_train=images ^ 1, y_train=labels, x_test=images, y_test=labels)
     config = tiny(
         init_from="ekg.pkl", model={"name": "resnet", "depth": 8}, dataset={"name": "npz", "path": "data.npz"}
     )

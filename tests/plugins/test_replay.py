@@ -306,7 +306,7 @@ def test_on_other_data_no_new_probe_stands_in_for_the_runs_teacher():
     config = replaying(classes=0, evaluators="agreement,calibration", epochs=1)
     final = framework.train(config, "run")["final"]
     assert framework.evaluate(config, "run")["teacher_accuracy"] == final["teacher_accuracy"]
-    np.savez("other.npz", **{key: 255 - each if "x" in key else each for key, each in np.load("data.npz").items()})
+    np.savez("other.npz", **{key: each ^ 1 if "x" in key else each for key, each in np.load("data.npz").items()})
     found = framework.evaluate(config | {"dataset": {"name": "npz", "path": "other.npz"}}, "run")
     assert set(final) - set(found) == {"agreement", "teacher_kl", "teacher_accuracy", "step"}
 

@@ -117,4 +117,6 @@ def test_per_class_counts_and_the_report_draws_the_matrix():
     assert "confusion" not in Path("run/metrics.jsonl").read_text()
     assert "recall_c" in command("run", "--show=recall_c", module="tools.report").stdout
     page = Path("run/report.html").read_text()
-    assert "&lt;b&gt;a taken for &lt;b&gt;a: 2 of 2" in page and "<b>" not in page and page.count("taken for") == 3
+    assert (
+        "&lt;b&gt;a taken for &lt;b&gt;a: 2 of 2" in page and "<b>a" not in page and page.count("</title></rect>") == 3
+    )

@@ -114,10 +114,7 @@ def test_the_validation_split_chooses_the_best_epoch_and_changes_nothing_else():
     summary = framework.train(config, "run")
     assert (summary["best"]["step"], summary["best"]["validation_accuracy"]) == (4, 1) and plain["best"]["step"] != 4
     assert logged("run", "eval", "accuracy") == logged("plain", "eval", "accuracy")
-    assert (
-        "the split val (64 of them copies of training images), which ranks"
-        in command("run", module="tools.report").stdout
-    )
+    assert "64 images of the val split, at the last epoch. It ranks" in command("run", module="tools.report").stdout
     with refused("validation_data: changed"):
         framework.train(with_validation(DATA["y_train"]), "run")
     assert len(framework.Experiment(config | {"holdout": 8}).validation_split) == 8

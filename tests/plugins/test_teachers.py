@@ -41,7 +41,7 @@ def test_snapshots_are_spaced_evenly_by_training_loss_and_cached(notes):
     models = map(framework.load_network, (folder / "run" / "snapshots").iterdir())
     losses = np.array([training_loss(model(DATA["x_train"].astype("float32"))) for model in models])
     middle = losses[np.abs(losses - (losses.min() + losses.max()) / 2).argmin()]
-    bank = np.load(next(folder.glob("*.npy")))
+    bank = np.load(next(folder.glob("bank*/bank.npy")))
     assert len(losses) == 12
     assert [training_loss(bank[..., k]) for k in range(3)] == pytest.approx([losses.min(), middle, losses.max()])
 
@@ -81,7 +81,7 @@ def test_an_online_teacher_sees_the_views_once_in_inference_mode(monkeypatch):
     experiment, calls = framework.Experiment(config | {"optimizer": "sam"}), []
     (share,), teacher = experiment.batches.at(0), experiment.teacher
     batch = MicroBatch(*(field[0] for field in share))
-    logits = experiment.method.objective.teach(list(map(tf.constant, teacher.weights)), batch).logits
+    logits = experiment.method.objective.teach(list(map(tf.constant, teacher.weights)), batch, ()).logits
     expected = framework.load_network("teacher")(share.images[0], training=False)
     np.testing.assert_allclose(logits[..., 1], np.reshape(expected, (16, 2, 10)), atol=1e-5)
     original = teacher.predict
@@ -135,9 +135,9 @@ def test_a_student_keeps_its_own_settings_and_resumes_from_its_config_file():
 @pytest.mark.parametrize("lost", ["", "snapshots/epoch_0006.keras"])
 def test_a_damaged_cache_is_made_again(lost, notes):
     expected = framework.train(distilled(), "first")["weights_sha256"]
-    (bank,) = Path("cache/teachers").glob("*/bank*.npy")
+    (bank,) = Path("cache/teachers").glob("*/bank*/bank.npy")
     bank.write_bytes(bank.read_bytes()[:5000])
     if lost:
-        (bank.parent / "run" / lost).unlink()
+        (bank.parents[1] / "run" / lost).unlink()
     assert framework.train(distilled(), "second")["weights_sha256"] == expected
     assert "is damaged, so it is made again" in notes() and notes().count("Training the teacher") == 1 + bool(lost)

@@ -27,7 +27,7 @@ numpy.savez("logits", best=keras.saving.load_model("best.keras")(images), last=s
 def test_exports_load_without_the_package_and_score_as_reported():
     # The last epoch climbs the loss, so it is not the best on any CPU.
     framework.register("schedule", "turning")(lambda: lambda step: 0.05 if step < 20 else -0.2)
-    np.savez("data.npz", **DATA, x_val=DATA["x_train"], y_val=DATA["y_train"])
+    np.savez("data.npz", **DATA, x_val=DATA["x_train"] ^ 1, y_val=DATA["y_train"])
     changes = {"dataset": {"name": "npz", "path": "data.npz"}, "schedule": "turning", "precision": "bfloat16"}
     summary = framework.train(small(epochs=6, ema_decay=0.5, **changes), "run")
     assert summary["best"]["step"] < summary["steps"]
@@ -70,7 +70,7 @@ def test_a_subclassed_model_with_layers_in_a_list():
     framework.train(tiny(model="stack"), "run", stop_at_step=3)
     summary = framework.train(tiny(model="stack"), "run")
     assert summary["weights_sha256"] == framework.train(tiny(model="stack"), "whole")["weights_sha256"]
-    write_saved_model(framework.load_network("run", "last"), ["a"], Path("saved"))
+    write_saved_model(framework.load_stored("run", "last"), Path("saved"))
     saved = tf.saved_model.load("saved")
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
         DATA["y_test"], saved.serve(DATA["x_test"].astype("float32"))

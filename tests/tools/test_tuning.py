@@ -169,10 +169,11 @@ def test_a_short_form_of_the_manuals_example():
 
 
 def test_two_searches_that_share_a_trial_each_keep_their_own_best(started):
-    for name, rates in (("first", "0.05,0.02"), ("second", "0.05,1e-9")):
+    for name, rates in (("first", "0.05,0.02"), ("second", "0.05,1e38")):
         sweep(f"--tune=schedule.learning_rate={rates}", workdir=f"runs/{name}", epochs=1)
     rows = {row["arm"]: row for row in csv.DictReader(io.StringIO(tool("report", "runs", "--format=csv")))}
     assert {arm: row["trials"] for arm, row in rows.items()} == {"first/default": "2", "second/default": "2"}
-    assert rows["second/default"]["best_setting"] == "schedule.learning_rate=0.05"
+    alone = next(csv.DictReader(io.StringIO(tool("report", "runs/second", "--format=csv"))))
+    assert rows["second/default"]["best_setting"] == alone["best_setting"] == "schedule.learning_rate=0.05"
     with refused("have the seed 0"):
         sweep("--tune=schedule.learning_rate=0.05,0.02", "--config.seed=1", workdir="runs/first", epochs=1)

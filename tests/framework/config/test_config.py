@@ -106,7 +106,8 @@ def test_a_switch_keeps_the_recipe_and_drops_the_old_methods_options(notes):
 
 @pytest.mark.parametrize("file", sorted(path.name for path in (ROOT / "experiments").glob("[!_]*.py")))
 def test_shipped_experiments_and_their_arms_resolve_and_survive_json(file):
-    overrides = {"dataset.data_dir": "shards"} if "imagenet" in file or file in ("finetune.py", "foundation.py") else {}
+    needs_data = "imagenet" in file or file in ("finetune.py", "foundation.py", "zero_shot.py")
+    overrides = {"dataset.data_dir": "shards"} if needs_data else {}
     for flags in [overrides, *list_arms(f"experiments/{file}", [], [], overrides).values()]:
         config = resolve_config(framework.load_config(f"experiments/{file}"), flags)
         assert resolve_config(json.loads(json.dumps(config, default=str))) == config

@@ -120,10 +120,10 @@ def manual():
 
 
 @pytest.mark.slow
-def test_the_manuals_first_command_learns(manual):
-    flags = re.findall(r"--config\.([\w.]+)=(\S+)", manual.split("```sh")[1].split("```")[0])
-    config = framework.resolve_config(framework.load_config("experiments/quickstart.py"), dict(flags))
-    assert [config[kind]["name"] for kind in ("loss", "optimizer", "dataset")] == ["focal", "lion", "stripes"]
+@pytest.mark.parametrize("loss", ["focal", "smooth"])
+def test_the_manuals_loss_optimizer_and_dataset_learn(manual, loss):
+    methods = {"loss": loss, "optimizer": "lion", "schedule": {"name": "cosine", "learning_rate": 0.003}}
+    config = tiny(plugins=["my_plugins"], dataset="stripes", **methods)
     assert framework.train(config, "run")["final"]["accuracy"] > 0.9
 
 

@@ -83,9 +83,8 @@ def assert_close(workdir, other, tolerance=1e-5):
 
 def assert_both_guarantees(config, tolerance=1e-5):
     framework.train(config, "whole")
-    framework.train(config, "stopped", stop_at_step=0)
-    first = saved("stopped")
     framework.train(config, "stopped", stop_at_step=3)
+    first = saved("stopped", step=0)
     framework.train(config, "stopped")
     np.testing.assert_equal(saved("stopped"), saved("whole"))
     assert without_timing("stopped") == without_timing("whole")

@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 import framework
-from framework import Network
-from framework.pruning.cutting import with_channels
+from framework import Network, internal
+from framework.pruning.cutting import shapes_digest, with_channels
 from framework.pruning.groups import Groups
 from framework.pruning.trials import Trials
 from tests.support import refused
@@ -141,7 +141,8 @@ def test_every_layer_of_the_shipped_families_can_be_cut_and_a_student_takes_the_
     assert len(groups.all) == count and not groups.uncut_layers
     assert {name: groups.all[name].uses for name in uses} == uses
     cut = with_channels(groups, random_masks(groups, 0))
-    cut.save("cut.keras")
+    whole = shapes_digest([each.shape for each in experiment.student.model.weights])
+    internal.write_keras_file(cut, framework.StoredNetwork(cut, cut_from=whole).facts(), "cut.keras")
     student = experiment.replace(init_from="cut.keras").student
     assert student.parameters < 0.7 * experiment.student.parameters
     np.testing.assert_array_equal(student.model(IMAGES[..., :1]), cut(IMAGES[..., :1]))

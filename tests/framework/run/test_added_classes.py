@@ -43,7 +43,7 @@ def test_the_old_run_is_scored_on_its_own_classes():
 
 def test_a_renamed_class_is_not_taken_for_an_added_one():
     data = folders(range(3), ("zebras", *NAMES[1:]))
-    with refused("zebras"):
+    with refused("other class names"):
         framework.evaluate(tiny(dataset=data, model="pretrained", init_from=old_network()))
 
 

@@ -245,7 +245,7 @@ def test_the_report_and_the_export_know_a_search(trained, search):
     summary, page = search.summary(), Path("page.html")
     row = command(search.path, "--format=csv", f"--html={page}", module="tools.report").stdout.splitlines()[1]
     assert row.startswith(f"search,ekg,{summary['rounds']},{summary['before']['macs']},{summary['after']['macs']},")
-    assert "all runs" in command(trained.parent, f"--html={page}", module="tools.report").stdout
+    assert f"| {trained.name} | 1 |" in command(trained.parent, f"--html={page}", module="tools.report").stdout
     assert all(f">{each['kept']} of {each['whole']}<" in page.read_text() for each in summary["channels"].values())
     assert "millions of MACs" in page.read_text() and "Test accuracy (%)" in page.read_text()
     command(f"--workdir={search.path}", "--output=small.keras", module="tools.export")

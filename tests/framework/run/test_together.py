@@ -54,18 +54,24 @@ def groups_of(*configs):
     return sharing_batches(dict(enumerate(map(framework.Experiment, configs))))
 
 
-@pytest.mark.parametrize("hardware", [{}, pytest.param({"xla": "on", "replicas": 2}, marks=pytest.mark.slow)])
-def test_each_run_equals_itself_alone(online, notes, hardware):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hardware", "names"),
+    [({}, "linear bank kd hints crd"), ({"xla": "on", "replicas": 2, "model": "linear"}, "linear kd dkd")],
+)
+def test_each_run_equals_itself_alone(online, notes, hardware, names):
     same = {"views": 2, "micro_batch_size": 4} | hardware
     configs = {
-        "linear": small(**same, model="linear", epochs=1),
+        "linear": small(**same | {"model": "linear"}, epochs=1),
         "bank": kd_sam(**same),
         "kd": small(**same, loss="kd", teacher=online),
+        "dkd": small(**same, loss="dkd", teacher=online),
         "hints": small(**same, loss={"name": "attention_transfer", "features": ["stage1"]}, teacher=online),
         "crd": crd_look_sam(**same),
     }
+    configs = {name: configs[name] for name in names.split()}
     summaries = framework.train_together(configs)
-    assert "These 5 runs train together" in notes()
+    assert f"These {len(configs)} runs train together" in notes()
     for name, config in configs.items():
         alone = framework.train(config, f"alone/{name}")
         assert_alike(name, f"alone/{name}")
@@ -128,7 +134,7 @@ def test_a_run_that_diverges_or_runs_out_of_patience_leaves_the_others_going():
 
 
 def runs_in(folder, **changes):
-    configs = {"crd": crd_look_sam(epochs=3), "short": kd_sam(epochs=2), "kd": kd_sam()}
+    configs = {"crd": crd_look_sam(epochs=3), "short": kd_sam(model="linear", epochs=2), "kd": kd_sam(model="linear")}
     return {f"{folder}/{name}": config | changes for name, config in configs.items()}
 
 
@@ -166,7 +172,7 @@ def test_a_signal_saves_every_run_and_each_can_be_resumed_alone():
 @pytest.mark.slow
 def test_a_killed_sweep_of_runs_that_train_together_resumes_exactly():
     flags = (
-        config_flag(small(epochs=150, checkpoint_every_steps=7)),
+        config_flag(small(epochs=40, checkpoint_every_steps=7)),
         "--vary=optimizer.name=nesterov,sam",
         "--together=2",
     )

@@ -136,7 +136,8 @@ def test_the_depth_of_16_bit_images_is_never_guessed():
 def test_an_adapted_normalisation_survives_every_copy(changes):
     normalisation, images = keras.layers.Normalization(), draw(24, size=12)[0].astype("float32")
     normalisation.adapt(images)
-    layers = [keras.Input((8, 8, 3)), normalisation, keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)]
+    layers = [keras.Input((8, 8, 3)), normalisation, keras.layers.GlobalAveragePooling2D()]
+    layers.append(keras.layers.Dense(3, kernel_initializer="zeros"))
     config = tiny(dataset=folders([0, 1, 2], size=12), model="pretrained", init_from=stored(keras.Sequential(layers)))
     config |= changes | {"epochs": 1}
     framework.train(config, "run")

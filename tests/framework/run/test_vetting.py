@@ -9,6 +9,7 @@ import pytest
 
 import framework
 from framework.data.predictions import Predictions
+from framework.modes.training import train_alone
 from tests.known_teachers import CLASSES, NAMES, arrays, distilling, folders, nearest_colour, stored
 from tests.support import command, config_flag, refused, tiny
 
@@ -65,7 +66,7 @@ def test_the_remedies_work():
 @pytest.mark.slow
 def test_a_run_that_has_begun_still_resumes(notes):
     config = distilling(folders(), stored(constant(), names=[f"other {name}" for name in NAMES]))
-    framework.train(config | {"teacher": config["teacher"] | {"scan": False}}, "run", stop_at_step=1)
+    train_alone(framework.Experiment(config), "run", stop_at_step=1, checks_inputs=False)
     framework.check(config, "run")
     assert framework.train(config, "run")["steps"] == 6
     assert "scores 8.3%" in notes()

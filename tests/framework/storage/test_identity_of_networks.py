@@ -11,7 +11,7 @@ from keras import layers
 
 import framework
 from framework.internal import network_digest
-from tests.support import DATA, command, config_flag, refused, tiny
+from tests.support import DATA, config_flag, refused, spawned, tiny
 
 USUAL = {"divisor": 255.0, "slope": 0.1, "pool": 2, "dilation": 1, "mean": 0.0, "cap": None, "skip": 0, "flip": 1}
 USUAL |= {"resize": "bilinear", "inner": "tanh", "axis": 1, "closure": 2.0}
@@ -132,8 +132,8 @@ def test_another_files_layer_of_the_same_name_is_never_taken_for_the_runs(layer)
     student = tiny(model={"name": "keras", "path": "run"}, init_from="run")
     Path("trained").rename("moved")
     flag = config_flag(student)
-    assert "plugins" in command(flag, "--mode=eval", "--config.plugins=other", status=2).stderr
-    assert json.loads(command(flag, "--mode=eval", "--config.plugins=moved,other").stdout)["loss"] == expected
+    assert "plugins" in spawned(flag, "--mode=eval", "--config.plugins=other", status=2).stderr
+    assert json.loads(spawned(flag, "--mode=eval", "--config.plugins=moved,other").stdout)["loss"] == expected
 
 
 def test_what_a_teachers_layer_reads_from_outside_counts(monkeypatch):
