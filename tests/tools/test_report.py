@@ -254,3 +254,10 @@ def test_seeds_that_start_from_different_arms_are_not_averaged():
         framework.train(tiny(epochs=1 + seed, seed=seed), f"first/seed{seed}")
         framework.train(tiny(epochs=1, seed=seed, init_from=f"first/seed{seed}"), f"runs/seed{seed}")
     assert [row["seeds"] for row in table()] == ["1", "1"]
+
+
+def test_a_run_that_starts_from_a_hub_model_is_reported():
+    framework.train(tiny(epochs=1), "runs/a")
+    file = Path("runs/a/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_from": "hf://timm/resnet18.a1_in1k"}))
+    assert [row["arm"] for row in table()] == ["a"]

@@ -49,7 +49,10 @@ def _lineage(folder: RunFolder, record: dict[str, Any], known: Records) -> dict[
     config, found = folder.config(), {}
     sources = {"init_from": [config.get("init_from")], "teacher": (config.get("teacher") or {}).get("sources") or [""]}
     for name, paths in sources.items():
-        arms = [_arm_at(Path(path), record["settings"]["seed"], known) if path else None for path in paths]
+        arms = [
+            _arm_at(Path(path), record["settings"]["seed"], known) if path and "://" not in path else None
+            for path in paths
+        ]
         if record["fingerprints"].get(name) and all(arms):
             found[name] = digest(arms)
     return found

@@ -130,7 +130,7 @@ def _teacher_rows(arms: list[Arm], columns: int) -> list[Row]:
     blank = replace(_row(Arm({}), Arm({})), seeds=None, shown=[(None, None)] * columns)
     rows = []
     for (where, mean, deviation), names in taught.items():
-        whose = f" of {', '.join(names)}" if len(taught) > 1 else ""
+        whose = f" of {', '.join(names)}" if len(taught) > 1 or any(arm.name == "teacher" for arm in arms) else ""
         rows.append(replace(blank, arm=f"teacher{whose}{where}", last_mean=mean, last_deviation=deviation))
     return rows
 

@@ -9,7 +9,7 @@ from framework import log
 
 from .manifest import Run
 
-SECONDS_BETWEEN_LINES = 60
+SECONDS_BETWEEN_LINES, NAMED_RUNS = 60, 2
 
 
 class Status:
@@ -34,7 +34,9 @@ class Status:
         left = sum(
             (run.stop_at_step or run.steps) - steps.get(run, self._steps_at_start[run]) for run in (*running, *waiting)
         )
-        names = "".join(f"; {run.title}, seed {run.seed}, at step {steps[run]} of {run.steps}" for run in running)
+        names = "".join(
+            f"; {run.title}, seed {run.seed}, at step {steps[run]} of {run.steps}" for run in running[:NAMED_RUNS]
+        )
         states = collections.Counter(run.state() for run in self._ended)
         others = "".join(f"{count} {state}, " for state, count in states.items() if state != "finished")
         line = f"{self._finished + states['finished']} done, {others}{len(running)} running, {len(waiting)} left"
