@@ -16,7 +16,7 @@ def debug(config: Runnable, steps: int = 1) -> list[dict[str, Any]]:
     """
     requested = as_experiment(config)
     experiment = requested.replace(xla="off", replicas=1, micro_batch_size=requested.micro_batch_size)
-    log.info("The loss is first called on zeros, which builds its layers.")
+    log.info("The loss is first called on zeros, to check its shapes and build any layers that it has.")
     _ = experiment.method
     experiment.prepare_teacher()
     learner, lines = experiment.make_learner(), []

@@ -135,12 +135,20 @@ def command() -> Iterator[None]:
             "of these changes the experiment. Otherwise lower micro_batch_size or the model's size, or ask for more "
             "memory."
         ) from error
-    except tf.errors.OperatorNotAllowedInGraphError as error:
-        place = next(
-            (each for each in traceback.extract_tb(error.__traceback__)[::-1] if is_users(each.filename)), None
-        )
-        where = f"{place.filename}, line {place.lineno}," if place else "a plugin"
+    except AttributeError as error:
+        if "'SymbolicTensor' object has no attribute 'numpy'" not in str(error):
+            raise
         raise InputError(
-            f"{where} uses a tensor in Python's own `if`, `for` or `and`. "
+            f"{_place_of(error)} calls .numpy(), but training traces it into a graph, where tensors have no values. "
+            "Remove the call, or pass --mode=debug."
+        ) from error
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        raise InputError(
+            f"{_place_of(error)} uses a tensor in Python's own `if`, `for` or `and`. "
             "It is traced into a graph, so use tf.where and TensorFlow's other operations."
         ) from error
+
+
+def _place_of(error: Exception) -> str:
+    place = next((each for each in traceback.extract_tb(error.__traceback__)[::-1] if is_users(each.filename)), None)
+    return f"{place.filename}, line {place.lineno}," if place else "a plugin"

@@ -98,9 +98,9 @@ def _with_unlabelled(splits: Splits[StoredImages], folder: Path, skip_bad: bool)
             f"dataset.unlabelled is {folder}, which holds no image that the splits lack. Correct the path. If it lies "
             "among the classes' folders, move it out."
         )
-    log.info(
-        "%s adds %d unlabelled images, and has %d others that are left out.", folder, len(more), len(files) - len(more)
-    )
+    log.info("%s adds %d unlabelled images.", folder, len(more))
+    if left_out := len(files) - len(more):
+        log.info("%d more are left out, since they are damaged or a split already has them.", left_out)
     return splits.train.joined(more)
 
 

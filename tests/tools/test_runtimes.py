@@ -199,7 +199,7 @@ def test_the_most_sensitive_layer_stays_in_float_and_no_test_image_is_read(endin
     assert logits.dtype == np.float32 and (logits.argmax(1) == test["y_test"]).all()
     samples = examples.calibration, examples.choosing.images, examples.judging.images
     assert list(map(len, samples)) == [64] * 3 and len({each.tobytes() for own in samples for each in own}) == 192
-    assert "No labelled validation image is new to the network" in notes()
+    assert "Without unseen validation images" in notes()
 
 
 @both_formats

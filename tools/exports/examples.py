@@ -61,7 +61,7 @@ class Examples:
             is_new = ~are_among(validation.checksums, seen)
             if is_new.any():
                 return self._sample(validation, _shuffled(np.flatnonzero(is_new)), "validation images", are_unseen=True)
-        return self._sample(self.dataset.train, self._training_rows[2], "other training images")
+        return self._sample(self.dataset.train, self._training_rows[2], "training images that chose no layer")
 
     def _sample(self, split: Split, rows: np.ndarray, title: str, are_unseen: bool = False) -> Sample:
         rows = np.sort(rows[: min(JUDGING_ROWS, max(MAX_VALUES // np.prod(self._shape), 1))])

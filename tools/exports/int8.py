@@ -75,10 +75,10 @@ def _judge(network: Format, data: bytes, examples: Examples, max_drop: float) ->
             raise InputError(f"it loses {drop:.2f} points on {sample.title}, and --max_drop is {max_drop:g}. {REMEDY}")
         if drop + noise <= max_drop:
             return
-        log.info("Those are too few to decide, so it is judged by the change in its outputs.")
+        log.info("Those are too few to decide, so the file is checked by how much quantising changes its logits.")
     else:
-        log.info("No labelled validation image is new to the network, so it is judged by the change in its outputs.")
-    log.info("On %s, the logits' error is %.2f%% of their variance.", sample.title, error)
+        log.info("Without unseen validation images, the file is checked by how much quantising changes its logits.")
+    log.info("On %s, the logits' error is %.2f%% of their variance. The limit is %g%%.", sample.title, error, max_drop)
     if min(error, 100) > max_drop:
         raise InputError(
             f"the logits' error is {error:.2f}% of their variance on {sample.title}, also with the most sensitive "

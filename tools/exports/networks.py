@@ -64,7 +64,7 @@ def in_float(model: keras.Model, facts: dict[str, Any], ending: str) -> Format:
             f"in {run.name} the logits differ from Keras' by {difference:.2g}, where the largest is {largest:.2g}, so "
             "the export is refused. Export to another format."
         )
-    log.info("In %s the logits are within %.1e of Keras', of which the largest is %.3g.", run.name, difference, largest)
+    log.info("In %s, the float logits match Keras to %.1e, at values of up to %.3g.", run.name, difference, largest)
     return network
 
 

@@ -21,7 +21,17 @@ from .charts import Curve, chart, stroke
 from .formats import html_table
 from .table import Grid
 
-HEADINGS = ("Network", "Runtime", "Precision", "Accuracy", "Parameters", "MACs", "Size, MB", "Latency, ms", "Quartiles")
+HEADINGS = (
+    "Network",
+    "Runtime",
+    "Precision",
+    "Accuracy",
+    "Parameters",
+    "MACs",
+    "Size, MB",
+    "Latency, ms",
+    "Latency quartiles",
+)
 ROUNDS, SECONDS_A_TURN = 15, 0.1
 
 
@@ -40,7 +50,7 @@ class Deployed:
 
 
 def measure(sources: Sequence[str], config: str | None, overrides: dict[str, str], threads: int) -> list[Deployed]:
-    """A source that is no export is measured as a float one, in the format of the first that is."""
+    """A source that is not an export is exported in float, in the format of the first export."""
     experiment = _experiment(sources, config, overrides)
     ending = next(suffix for each in sources if (suffix := Path(each).suffix.lower()) in RUNTIMES)
     networks = [_opened(source, ending, threads) for source in sources]
@@ -72,8 +82,8 @@ def deployment_table(networks: Sequence[Deployed], threads: int, has_caption: bo
         )
     caption = (
         f"{'Test accuracy' if has_labels else 'Agreement with the teacher'} in percent, and latency at a batch of one "
-        f"as the median of {ROUNDS} turns, with {threads} thread{'s' * (threads > 1)} of this CPU: "
-        f"{machine['CPU']}. A network that is no export is measured as its float export."
+        f"as the median of {ROUNDS} timings, with {threads} thread{'s' * (threads > 1)} of this CPU: "
+        f"{machine['CPU']}. Runs and Keras files are first exported in float32."
     )
     return Grid(rows, caption)
 

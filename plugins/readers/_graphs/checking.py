@@ -43,7 +43,7 @@ def compare_outputs(model: keras.Model, arrays: Mapping[str, np.ndarray], source
             f"once {source} is converted, its outputs differ from PyTorch's by {difference:.2g}, where the largest is "
             f"{largest:.2g}, so the conversion is refused. {ANY_OTHER_MODEL}"
         )
-    log.info("The converted outputs are within %.1e of PyTorch's, of which the largest is %.3g.", difference, largest)
+    log.info("The converted outputs match PyTorch to %.1e, at values of up to %.3g.", difference, largest)
 
 
 def _difference(

@@ -175,6 +175,7 @@ def test_the_teacher_gives_for_the_same_pixels_what_the_batch_has(online):
         (lambda batch: batch.run_student(batch.views[:, 0]), "like batch.views"),
         (lambda batch: tf.gradients(batch.logits, batch.views), "batch.gradient(values, by)"),
         (lambda batch: batch.gradient(batch.teacher.logits, batch.views), "batch.run_teacher"),
+        (lambda batch: batch.logits.numpy(), "--mode=debug"),
         (lambda batch: tf.random.normal([]), None),
     ],
 )
