@@ -159,6 +159,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RUNS)
 def test_the_weights_after_eight_steps(case):
     schedule = {"name": "cosine", "learning_rate": 0.3}
@@ -224,6 +225,7 @@ EVALUATED_RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EVALUATED_RUNS)
 def test_the_exported_weights(case):
     framework.register("loss")(hint)

@@ -143,6 +143,7 @@ def test_the_six_views_and_their_weights():
     assert np.flatnonzero(measured["six_views_accuracy"]).tolist() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every_epoch", [False, True])
 def test_the_six_views_wait_for_the_last_epoch(every_epoch):
     config = tiny(evaluators=["flip", {"name": "six_views", "every_epoch": every_epoch}])

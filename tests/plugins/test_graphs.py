@@ -62,6 +62,7 @@ def test_in_training_it_has_pytorchs_outputs_gradients_and_statistics(name):
     np.testing.assert_allclose(np.sort(np.concatenate([[], *means])), expected["moving_means"], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobile", "swin", "convnext", "standardised"])
 def test_ten_steps_of_sgd_follow_pytorchs(name):
     expected = traced(name)[1]
@@ -82,6 +83,7 @@ def test_dropout_and_stochastic_depth_are_kept():
     assert [shape and tuple(shape) for _, shape in found] == [*[whole_images] * 3, whole_channels, None, None]
 
 
+@pytest.mark.slow
 def test_a_model_with_other_randomness_can_teach_but_is_not_fine_tuned():
     with refused("would not train as it does in PyTorch", "Use it as a teacher"):
         framework.check(tiny(model="pretrained", init_from=stored("jittery"), new_head=True, dataset=colours()))

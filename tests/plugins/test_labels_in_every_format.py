@@ -291,6 +291,7 @@ def loose_photos():
     return FOLDER | {"image_size": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stated", [False, True])
 def test_without_any_label_the_student_is_compared_with_its_teacher(stated):
     section = loose_photos() | ({"class_names": sorted(NAMES)} if stated else {})

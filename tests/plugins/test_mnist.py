@@ -86,6 +86,7 @@ def test_a_damaged_or_missing_file_is_named(ending):
         dataset(name="mnist", data_dir="nowhere")
 
 
+@pytest.mark.slow
 def test_the_papers_experiment_trains_and_the_limit_on_the_weights_holds():
     write_idx()
     short = {"epochs": 2, "batch_size": 10, "micro_batch_size": 5}

@@ -76,6 +76,7 @@ def test_an_evaluator_that_cannot_work_is_refused_before_training(changes, messa
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["start", "write", "finish"])
 def test_a_tracker_can_neither_stop_nor_delay_nor_change_a_run(failing, notes):
     lines, ids, trained = [], [], threading.Event()

@@ -56,6 +56,7 @@ def test_each_family_computes_what_pytorch_does(family):
     assert all(getattr(keras.layers, type(layer).__name__) is type(layer) for layer in model.layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "model"),
     [

@@ -70,6 +70,7 @@ def stores():
     return sorted(path.parent for path in Path("cache/replays").rglob("values"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -113,6 +114,7 @@ def test_the_draws_are_uniform_and_independent():
     assert neighbours[:, -1].std() == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_store_of_anything_else_is_never_used(notes):
     def is_stored_anew(config):
         before = notes().count("Storing")
@@ -325,6 +327,7 @@ def test_the_foundation_experiment_gives_one_row_an_arm():
     assert [len(re.findall(rf"^\W*{arm} .*±", report, re.MULTILINE)) for arm in ("alone", "distilled")] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["online", "replay"])
 def test_without_labels_it_teaches_by_its_features_alone(name):
     config = replaying(classes=0) | {"teacher": {"name": name, "sources": ["teacher.keras"]}, "epochs": 1}
@@ -344,6 +347,7 @@ def test_a_class_without_a_label_is_named_and_gets_no_probe(notes):
     assert "No training image is labelled 7" in notes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [arrays, folders])
 @pytest.mark.parametrize("augmentation", [CROPS, {"name": "inception_crop", "saturation": 0.4}])
 def test_the_replayed_teacher_sees_the_very_bytes_that_training_does(data, augmentation):

@@ -70,6 +70,7 @@ def test_folders_that_are_not_classes_are_refused(folders, fragments):
         framework.check(tiny(dataset=SECTION, holdout=1, batch_size=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["train", "."])
 def test_without_an_evaluation_split_the_holdout_serves(folder):
     write(folder, count=12)
@@ -120,6 +121,7 @@ def test_the_validation_split_chooses_the_best_epoch_and_changes_nothing_else():
     assert len(framework.Experiment(config | {"holdout": 8}).validation_split) == 8
 
 
+@pytest.mark.slow
 def test_a_validation_split_that_is_added_makes_another_run():
     framework.train(tiny(epochs=4))
     (workdir,) = Path("runs").iterdir()

@@ -40,6 +40,7 @@ def service():
     return Service
 
 
+@pytest.mark.slow
 def test_a_tracker_hears_how_each_start_ended(service):
     acting_schedule("failing", lambda step: 1 / (step - 2))
     framework.train(tiny(trackers="service"), "run", stop_at_step=1)

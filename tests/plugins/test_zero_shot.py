@@ -81,6 +81,7 @@ def test_without_any_label_the_score_is_called_agreement(asked):
     assert "Agreement with the teacher" in table and "100.00" in table and "Accuracy on" not in table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"prompts": ["a {}"]}], ids=["probe", "prompts"])
 def test_the_teacher_is_exported_with_its_head_and_has_a_row_in_the_table(asked, options):
     framework.train(taught(folders(CLASSES), **options), "run")
@@ -93,6 +94,7 @@ def test_the_teacher_is_exported_with_its_head_and_has_a_row_in_the_table(asked,
     assert (rows[-1]["Network"], rows[-1]["Accuracy"]) == ("the teacher of run", "100.00")
 
 
+@pytest.mark.slow
 def test_a_teacher_that_has_changed_since_the_run_is_not_exported(asked):
     framework.train(taught(folders(CLASSES)), "run")
     shutil.copy("images/val/ant/1.png", "images/train/bee/new.png")
@@ -115,6 +117,7 @@ def test_folder_names_become_words():
         texts_for(["a", "b"], ["a photo"])
 
 
+@pytest.mark.slow
 def test_an_exported_teacher_keeps_the_seed_of_its_labels():
     data = folders(CLASSES)
     framework.train(tiny(dataset=data, labels_per_class=2, seed=3), "first")

@@ -21,6 +21,7 @@ def config(request):
     return framework.load_config("finished/config.json")
 
 
+@pytest.mark.slow
 def test_a_finished_run_opens_whole(config):
     summary = json.loads(Path("finished/summary.json").read_text())
     assert_has(framework.evaluate(config, "finished") | {"step": 8}, summary["final"], 1e-5)
@@ -33,12 +34,14 @@ def test_a_finished_run_opens_whole(config):
     assert framework.train(config, "finished", accept_code_change=True).items() > summary.items()
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_from_its_bank_to_the_same_result(config):
     framework.train(config, "stopped", accept_code_change=True)
     for split in ("train", "eval"):
         assert logged("stopped", split) == pytest.approx(logged("finished", split), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_same_command_finds_the_same_default_folder(config):
     shutil.copytree("stopped", workdir := Path("default_workdir").read_text().strip())
     assert framework.check(config, accept_code_change=True)["plan"]["workdir"] == workdir

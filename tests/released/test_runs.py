@@ -82,6 +82,7 @@ def test_a_run_with_options_that_are_gone_resumes_without_them():
     assert losses(folder.path) == pytest.approx(losses("finished/old_options"), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), TRAINED)
 def test_a_finished_run_is_evaluated_loaded_and_taught_from_as_it_is(release, name):
     unpack(release)
@@ -114,6 +115,7 @@ def test_a_released_run_is_exported(release, workdir):
     )
 
 
+@pytest.mark.slow
 def test_released_runs_are_reported_and_those_of_other_code_stay_apart():
     unpack(SECOND)
     assert (
@@ -136,6 +138,7 @@ def test_runs_of_the_third_release_are_reported():
     ] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [SECOND, THIRD])
 def test_a_search_is_evaluated_and_resumes_to_the_releases_network(release):
     unpack(release)
@@ -158,6 +161,7 @@ def test_without_the_flag_a_new_run_starts_and_names_the_released_one(notes):
     assert f"--workdir={workdir} --accept_code_change" in notes() and snapshot(workdir) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_a_begun_student_keeps_its_cached_teacher_beside_a_newer_one(release, notes):
     unpack(release)
@@ -215,6 +219,7 @@ def test_a_network_that_cannot_be_compared_must_keep_its_path(name):
         framework.train(config, FROZEN[FIRST][name]["workdir"], accept_code_change=True)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_without_its_datasets_validation_split_goes_on_without():
     unpack(FIRST)
     np.savez("data.npz", **DATA, x_val=DATA["x_train"][:9], y_val=DATA["y_train"][:9])
@@ -222,6 +227,7 @@ def test_a_run_that_began_without_its_datasets_validation_split_goes_on_without(
     assert "validation_loss" not in framework.train(case("adamw"), FROZEN[FIRST]["adamw"]["workdir"])["final"]
 
 
+@pytest.mark.slow
 def test_a_run_that_began_by_reporting_val_beside_test_goes_on_reporting_it():
     unpack(SECOND)
     splits = {"x_val": DATA["x_test"], "y_val": DATA["y_test"], "x_test": DATA["x_test"][:9] // 2}
@@ -246,6 +252,7 @@ def test_accepting_other_code_accepts_no_other_input(release, name):
         framework.train(case(name), FROZEN[release][name]["workdir"], accept_code_change=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["wrong order", "taken for logits"])
 def test_a_run_that_misread_its_teacher_opens_and_is_marked_but_does_not_train_on(flaw):
     """That release read neither of these, so it began the same run with them as without."""

@@ -234,6 +234,7 @@ def test_frozen_parameters_count_also_in_an_earlier_releases_summary():
     assert [row["parameters"] for row in table()] == [str(whole)] * 2
 
 
+@pytest.mark.slow
 def test_seeds_that_each_start_from_their_own_seed_stay_one_arm():
     for seed in range(2):
         start = tiny(epochs=1, seed=seed)
@@ -249,6 +250,7 @@ def test_seeds_that_each_start_from_their_own_seed_stay_one_arm():
     assert [len(arm.finished) for arm in collect_arms([Path("moved")])] == [2] * 4
 
 
+@pytest.mark.slow
 def test_seeds_that_start_from_different_arms_are_not_averaged():
     for seed in range(2):
         framework.train(tiny(epochs=1 + seed, seed=seed), f"first/seed{seed}")

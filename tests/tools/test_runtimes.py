@@ -214,6 +214,7 @@ def test_what_loses_too_much_is_refused_with_what_to_try(ending):
     assert quantised(network, examples, max_drop=100)[1] == 0
 
 
+@pytest.mark.slow
 def test_validation_images_that_the_network_has_trained_on_do_not_judge_it():
     framework.train(tiny(dataset=arrays(), epochs=1), "run")
     network = framework.load_stored("run")

@@ -92,6 +92,7 @@ def test_any_name_gets_its_own_folder_inside_the_sweep():
     assert all(run.folder.path.resolve().parent.parent == Path("sweep").resolve() for run in runs)
 
 
+@pytest.mark.slow
 def test_runs_with_the_same_batches_form_a_job_and_keep_their_company_after_one_has_finished():
     spec = config_flag(tiny(epochs=1)).removeprefix("--config=")
     runs = validated_runs(spec, list_arms(spec, ["batch_size=16,8", "weight_decay=0,1,2"], [], {}), 2, Path("sweep"))

@@ -89,6 +89,7 @@ def test_the_test_split_takes_no_part(started):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_poor_trial_stops_early_and_one_that_diverges_is_a_result(started, monkeypatch):
     rates = iter([["0.02", "0.03", "0.04", "1e38"], ["1e-09"]])
     monkeypatch.setattr(
@@ -168,6 +169,7 @@ def test_a_short_form_of_the_manuals_example():
     assert f"| teacher |  | - | - | {100 * accuracy:.2f} |" in printed
 
 
+@pytest.mark.slow
 def test_two_searches_that_share_a_trial_each_keep_their_own_best(started):
     for name, rates in (("first", "0.05,0.02"), ("second", "0.05,1e38")):
         sweep(f"--tune=schedule.learning_rate={rates}", workdir=f"runs/{name}", epochs=1)

@@ -137,6 +137,7 @@ def test_a_full_disk_is_named_and_costs_no_earlier_work(monkeypatch, notes):
     assert re.findall(r"outputs for (\d+) views", notes()) == ["48", "16"]
 
 
+@pytest.mark.slow
 def test_a_new_photo_costs_only_its_own_views_wherever_it_sorts(notes):
     config = replaying(epochs=2) | {"dataset": folders(each=4)}
     before = {}

@@ -252,6 +252,7 @@ def test_keys_beside_a_nested_experiments_file_override_it():
             nested(keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

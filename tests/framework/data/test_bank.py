@@ -25,6 +25,7 @@ def networks():
     return sorted(Path("run/snapshots").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_our_bank_is_a_plain_npy_that_knows_its_dataset(networks, dtype):
     experiment = framework.Experiment(tiny(eval_batch_size=7, train_examples=16))

@@ -134,6 +134,7 @@ def test_a_nested_teacher_has_the_students_labels_and_the_seeds_are_one_arm():
     assert [len(arm.finished) for arm in collect_arms([Path("runs")])] == [2]
 
 
+@pytest.mark.slow
 def test_teachers_are_checked_on_the_labelled_rows_and_can_teach_without_any():
     right, shifted = stored(nearest_colour()), stored(nearest_colour(np.roll(range(CLASSES), 1)), "shifted.keras")
     few = {"labels_per_class": 6}
@@ -278,6 +279,7 @@ def test_few_labels_move_only_a_first_teacher_that_is_far_behind():
     assert {order(0.89, 0.85, 0.84, seed=seed) for seed in range(5)} == {""} and order(0.3, 1.0, seed=0) == "1 0"
 
 
+@pytest.mark.slow
 def test_a_part_of_a_sum_that_needs_labels_counts_only_those():
     def argmax(batch):
         return {"loss": tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmax(batch.labels, 1), batch.logits[:, 0])}

@@ -177,6 +177,7 @@ def test_as_many_images_are_converted_at_once_as_the_process_has_cores(monkeypat
     np.testing.assert_array_equal(decode(*[encoded(SQUARE, "BMP")] * 40), [SQUARE] * 40)
 
 
+@pytest.mark.slow
 def test_as_many_images_are_mapped_at_once_as_the_process_has_cores():
     script = """
 import os, threading, framework, tensorflow as tf

@@ -168,6 +168,7 @@ SHIPPED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", SHIPPED)
 def test_shipped_views_of_8_bit_images_are_bytes_near_the_views_of_floats(changes):
     exact, rounded = (first_share(tiny(dataset=noise_arrays(each), **changes))[0] for each in (np.float32, np.uint8))
@@ -176,6 +177,7 @@ def test_shipped_views_of_8_bit_images_are_bytes_near_the_views_of_floats(change
     assert first_share(tiny(dataset=fine_photos(), **changes))[0].dtype == np.uint8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"mix": "mixup"}, {"mix": "cutmix"}, {"train_size": 5, "model": RESNET}])
 def test_a_users_augmentation_is_neither_rounded_nor_clipped_by_what_follows(changes):
     @register("augmentation")

@@ -77,6 +77,7 @@ class ReversedGradient(keras.layers.Layer):
         return tf.custom_gradient(lambda x: (tf.identity(x), lambda slopes: -slopes))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "joined"), [(Centring, 4), (ReversedGradient, 1)])
 def test_a_users_layer_keeps_its_meaning(layer, joined):
     @register("model")
@@ -142,6 +143,7 @@ def test_the_setting_caps_a_pass(cap, joined):
     assert ("max_examples_per_pass" in packing.reason) == (joined < 4)
 
 
+@pytest.mark.slow
 def test_less_memory_gives_smaller_passes_in_a_loop(monkeypatch):
     found = {}
     for optimizer in ("nesterov", "sam"):
@@ -158,6 +160,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
         framework.train(tiny(), "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"optimizer": "sam"}, {"max_examples_per_pass": 8}])
 def test_a_step_is_one_compiled_call_on_what_the_device_already_has(monkeypatch, changes):
     """A result that the host reads, and a copy to the device, are what would make it wait."""
@@ -200,6 +203,7 @@ def test_only_the_all_reduce_lies_between_the_calls_of_several_replicas():
     assert others - {"Placeholder", "Const", "NoOp", "Identity", "IdentityN"} == {"AddN"}
 
 
+@pytest.mark.slow
 def test_learning_rates_that_are_copied_ahead_are_each_steps_own(monkeypatch):
     config = tiny(xla="on", epochs=3, schedule={"name": "cosine", "learning_rate": 0.1})
     expected = framework.train(config, "on_cpu")["weights_sha256"]

@@ -18,6 +18,7 @@ def in_order(**changes):
     return tiny(shuffle=False, micro_batch_size=4, replicas=2) | changes
 
 
+@pytest.mark.slow
 def test_memory_is_written_by_index_and_statistics_are_averaged():
     @register("loss")
     def noting(dataset):

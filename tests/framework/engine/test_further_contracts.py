@@ -64,6 +64,7 @@ def cases(online):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adversarial", "noisy", "hard"])
 def test_it_resumes_exactly(online, name):
     config = small(epochs=3, micro_batch_size=8, **cases(online)[name])
@@ -92,6 +93,7 @@ def one_step(terms, features=(), **changes):
     return experiment, tf.constant(DATA["x_train"][:16], tf.float32), DATA["y_train"][:16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adversarial", "noisy", "hard"])
 def test_debugging_takes_the_steps_of_training(online, name):
     config = small(micro_batch_size=8, **cases(online)[name])
@@ -109,6 +111,7 @@ def test_debugging_gives_a_loss_real_tensors_and_writes_nothing():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_penalty_on_the_gradient_by_the_pixels_trains_as_in_stock_keras():
     def terms(batch):
         return {"loss": 1e4 * tf.reduce_sum(batch.gradient(label_loss(batch), batch.views) ** 2, [1, 2, 3, 4])}
@@ -126,6 +129,7 @@ def test_a_penalty_on_the_gradient_by_the_pixels_trains_as_in_stock_keras():
     np.testing.assert_allclose(moved, expected, atol=2e-3 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_gradient_of_the_logits_by_a_feature_is_the_classifiers_kernel(precision):
     def terms(batch):
@@ -137,6 +141,7 @@ def test_the_gradient_of_the_logits_by_a_feature_is_the_classifiers_kernel(preci
     assert logged("run", key="slope") == pytest.approx([kernel[3, 0]], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_further_pass_has_the_current_weights_and_moves_no_statistics():
     def terms(batch):
         again, _ = batch.run_student(batch.views), batch.run_student(batch.views / 2)

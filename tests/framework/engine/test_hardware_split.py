@@ -65,6 +65,7 @@ def sizes(seed):
     return replicas, accumulation, micro, int(generator.integers(1, 38)), int(generator.integers(1, 50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [(4, 1, 2, 9, 4), (4, 2, 1, 9, 250), *map(sizes, range(6))])
 def test_any_sizes_match_numpy(case):
     replicas, accumulation, micro, test_examples, eval_batch = case

@@ -25,6 +25,7 @@ def test_sam_with_rho_zero_is_its_base():
     np.testing.assert_array_equal(group(sam, "model", "optimizer"), group(plain, "model", "optimizer"))
 
 
+@pytest.mark.slow
 def test_sam_moves_the_statistics_once():
     plain, sam = after(1, small(), "plain"), after(1, small(optimizer={"name": "sam", "rho": 2}), "sam")
     for name in plain:
@@ -38,6 +39,7 @@ def test_a_zero_gradient_stays_finite(optimizer):
     assert not group(after(2, tiny(loss="flat", optimizer=optimizer)), "model").any()
 
 
+@pytest.mark.slow
 def test_clipping_scales_the_mean_gradient_to_the_norm():
     config = tiny(optimizer={"name": "nesterov", "momentum": 0}, micro_batch_size=4)
     free, loose, tight = (group(after(1, config | {"clip_norm": norm}, str(norm)), "model") for norm in (0, 99, 0.1))
@@ -58,6 +60,7 @@ def test_weight_decay_can_spare_norms_and_biases(optimizer):
     assert np.array_equal(spared[kernel], every[kernel]) and not np.allclose(every[kernel], none[kernel])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("warmup", "decays"), [(True, [0.1, 2 / 11, 0.25, 0.3]), (False, [0.3] * 4)])
 def test_the_average_is_what_is_evaluated_and_exported(warmup, decays):
     config = small(ema_decay=0.3, ema_warmup=warmup, epochs=1, checkpoint_every_steps=1, keep_checkpoints=9)

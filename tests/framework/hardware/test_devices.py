@@ -108,6 +108,7 @@ def test_the_gpu_checks_say_when_there_is_no_gpu():
     assert "finds no GPU on this machine, so nothing was checked" in spawned(module="tests.gpu", status=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["a", "b", "c", "d"], ["a", "a", "b", "b"]])
 def test_one_process_reduces_without_collectives_and_so_in_any_sizes(monkeypatch, names):
     """CPU devices pass for GPUs here, so NCCL's operations are traced and not run."""

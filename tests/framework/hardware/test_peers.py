@@ -19,6 +19,7 @@ def connects(source, port):
     return True
 
 
+@pytest.mark.slow
 def test_a_server_hears_its_networks_only_and_no_one_before_it_is_filtered():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -100,6 +100,7 @@ def with_batch_statistics(model):
         return model(IMAGES, training=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_the_cut_network_computes_what_the_masked_one_does(seed):
     model, rescale = random_model(seed), seed % 3 > 0

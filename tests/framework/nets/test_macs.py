@@ -31,6 +31,7 @@ def test_each_kind_of_layer_against_a_count_by_hand(layer, expected):
     assert Network(model).count_macs((9, 7, 4)) == expected
 
 
+@pytest.mark.slow
 def test_hidden_multiplications_give_no_figure_and_no_search():
     rows = [layers.Rescaling(1 / 255), layers.Conv2D(8, 1), layers.Reshape((8, 64))]
     model = keras.Sequential([keras.Input((8, 8, 3)), *rows, layers.SimpleRNN(4), layers.Dense(12)])

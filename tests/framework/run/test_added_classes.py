@@ -1,6 +1,7 @@
 """A folder gains a class after a network was trained on it."""
 
 import numpy as np
+import pytest
 
 import framework
 from tests.known_teachers import NAMES, folders, nearest_colour, stored
@@ -34,6 +35,7 @@ def test_the_old_network_is_scored_on_its_own_classes(notes):
     assert result["accuracy"] == 1 and "lacks 2 of the classes" in notes()
 
 
+@pytest.mark.slow
 def test_the_old_run_is_scored_on_its_own_classes():
     config = tiny(dataset=folders(range(3)))
     before = framework.train(config, "run")["final"]
@@ -47,6 +49,7 @@ def test_a_renamed_class_is_not_taken_for_an_added_one():
         framework.evaluate(tiny(dataset=data, model="pretrained", init_from=old_network()))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_class_whose_name_would_now_mark_unlabelled_images():
     names = ("untagged", *NAMES[1:3])
     framework.train(tiny(dataset=folders(range(3), names) | {"class_names": names}), "run", stop_at_step=1)

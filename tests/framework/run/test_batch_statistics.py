@@ -50,6 +50,7 @@ def test_every_way_out_of_a_run(momentum, dropout, changes):
     assert error_of_statistics(framework.load_network("plain")) > 1e-2
 
 
+@pytest.mark.slow
 def test_moving_averages_serve_once_they_have_caught_up():
     config = register(momentum=0.1) | {"epochs": 4}
     for step, is_estimated in ((2, True), (4, False)):
@@ -74,6 +75,7 @@ def test_a_frozen_batch_norm_is_estimated_again_after_a_cut_and_not_in_training(
     assert scale > 10 and error_of_statistics(cut, np.load(data["path"])["x_train"]) < 1e-3 * scale
 
 
+@pytest.mark.slow
 def test_the_estimate_is_of_the_views_that_the_weights_were_trained_on_under_any_split():
     framework.register("augmentation", "dark")(lambda: framework.Augmentation(lambda images, _: images // 2))
     config = register(momentum=0.99) | {"augmentation": "dark", "micro_batch_size": 32, "epochs": 1}

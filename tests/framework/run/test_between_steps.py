@@ -14,6 +14,7 @@ from tests.gpu_placement import StandIn
 from tests.support import DATA, acting_schedule, command, config_flag, logged, refused, tiny, watched_dataset
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(monkeypatch):
     reached, save = threading.Event(), checkpoints.save_checkpoint
 
@@ -33,6 +34,7 @@ def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(monkeypa
     np.testing.assert_equal(written.groups, expected.groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing_step", [0, 16, 32])
 def test_a_failed_write_stops_the_run_at_once_and_leaves_it_unfinished(monkeypatch, failing_step):
     save, failed = checkpoints.save_checkpoint, threading.Event()
@@ -50,6 +52,7 @@ def test_a_failed_write_stops_the_run_at_once_and_leaves_it_unfinished(monkeypat
     assert len(logged("run")) <= failing_step + 3 and not Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "reads"), [(2**30, 1), (2**19, 3)])
 def test_a_small_test_split_is_read_once_on_a_gpu(monkeypatch, memory, reads):
     config, rows = tiny(epochs=3, eval_batch_size=10, xla="off", evaluators=["flip"]), []

@@ -35,6 +35,7 @@ def edit(old="0.25", new="0.125"):
     Path("my_plugins.py").write_text(PLUGINS.replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_default_workdir_starts_afresh_names_the_earlier_run_and_returns_to_it(notes):
     first = framework.train(CONFIG)
     (earlier,) = Path("runs").iterdir()
@@ -50,6 +51,7 @@ def test_the_default_workdir_starts_afresh_names_the_earlier_run_and_returns_to_
     assert framework.train(CONFIG) == first and snapshot(earlier) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workdir", [None, "runs/run"])
 def test_an_accepted_change_goes_on_and_is_recorded(workdir):
     framework.train(CONFIG, workdir, stop_at_step=3)
@@ -89,6 +91,7 @@ def test_a_change_that_the_checkpoint_does_not_fit_leaves_the_run_as_it_was():
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_begun_run_keeps_a_default_but_not_in_place_of_a_stated_value():
     framework.train(CONFIG, stop_at_step=3)
     (folder,) = Path("runs").iterdir()
@@ -100,6 +103,7 @@ def test_a_begun_run_keeps_a_default_but_not_in_place_of_a_stated_value():
     assert logged(folder, key="learning_rate") == [0.25] * 8
 
 
+@pytest.mark.slow
 def test_a_cached_teacher_is_trained_again_for_a_change_of_its_own_code_only(notes):
     Path("my_loss.py").write_text(
         "from framework import register\nregister('schedule', 'other')(lambda: lambda step: 0.1)"
@@ -127,6 +131,7 @@ def test_a_cached_teacher_is_trained_again_for_a_change_of_its_own_code_only(not
     assert banks[-1] == banks[0] != banks[-2] and RunFolder(Path("accepted")).summary()["accepted_code_changes"]
 
 
+@pytest.mark.slow
 def test_a_derived_micro_batch_size_counts_and_a_begun_run_keeps_its_own():
     one, two = (framework.Experiment(tiny(replicas=count)) for count in (1, 2))
     assert one.identity.digest != two.identity.digest == one.replace(micro_batch_size=8).identity.digest

@@ -44,6 +44,7 @@ def data():
     return folders(names=[str(number) for number in range(12)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "new_head"])
 def test_a_network_for_other_pixels_is_refused_everywhere(data, way):
     with refused("divided by 255"):

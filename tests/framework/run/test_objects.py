@@ -23,6 +23,7 @@ def network(seed):
     return keras.Sequential([keras.Input((6, 6, 3)), *layers])
 
 
+@pytest.mark.slow
 def test_objects_train_as_their_files_do_and_are_recorded_as_objects():
     student, teacher = network(0), network(1)
     student.save("student.keras")
@@ -101,6 +102,7 @@ def test_a_student_with_a_layer_of_the_main_program_opens_there(arguments):
     subprocess.run([sys.executable, *arguments], env=environment(), check=True)
 
 
+@pytest.mark.slow
 def test_a_report_keeps_two_students_of_one_architecture_apart():
     for student in (0, 1):
         for seed in (0, 1):
@@ -137,6 +139,7 @@ def test_the_commands_refuse_a_uri():
     assert not Path("gs:").exists()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_decisions_under_other_rules(monkeypatch):
     config = tiny(holdout=16, train_examples=32, replicas=2)
     whole = framework.train(config, "whole")

@@ -30,6 +30,7 @@ def test_it_is_bfloat16_on_a_gpu_that_has_it(move_to, hardware, expected):
     assert framework.check(tiny(precision="auto"))["plan"]["precision"] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workdir", [None, "runs/named"])
 @pytest.mark.parametrize(("first", "then", "expected"), [(AMPERE, CPU, "bfloat16"), (CPU, AMPERE, "float32")])
 def test_a_run_keeps_it_on_other_hardware(move_to, workdir, first, then, expected):
@@ -42,6 +43,7 @@ def test_a_run_keeps_it_on_other_hardware(move_to, workdir, first, then, expecte
     assert summary["weights_sha256"] == framework.train(tiny(precision=expected), "stated")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_stated_precision_is_never_taken_for_another(move_to):
     move_to(AMPERE)
     framework.train(tiny(precision="float32"))

@@ -103,6 +103,7 @@ def test_a_damaged_checkpoint_falls_back_and_no_step_is_logged_twice(notes):
     assert [event.value for event in events] == pytest.approx(logged("run"))
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_a_run_that_resumed_on_a_node_with_a_slower_clock():
     framework.train(small(), "run", stop_at_step=6)
     (first,) = Path("run").glob("events.*")
@@ -220,6 +221,7 @@ def test_a_resume_reads_only_the_end_of_the_metrics():
     assert len(file.read_text().splitlines()) == 1 + 8 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["identity.json", "config.json", "metrics.jsonl", "summary.json"])
 @pytest.mark.parametrize("text", ["{}", "[1]", '{"format_version": "1"}'])
 def test_a_side_file_of_the_wrong_shape_is_named(name, text):

@@ -78,6 +78,7 @@ def test_each_run_equals_itself_alone(online, notes, hardware, names):
         assert summaries[name].keys() == alone.keys() and summaries[name]["steps"] == alone["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"xla": "on", "micro_batch_size": 4}])
 def test_the_teacher_runs_once(online, changes):
     configs = [small(model="linear", loss=loss, teacher=online, **changes) for loss in ("kd", "dkd", "multi_view_kd")]
@@ -93,6 +94,7 @@ def test_the_teacher_runs_once(online, changes):
     assert convolutions(experiments) == convolutions(experiments[:1]) > 0
 
 
+@pytest.mark.slow
 def test_the_images_are_read_once():
     def reads(count):
         rows = []
@@ -104,6 +106,7 @@ def test_the_images_are_read_once():
     assert 30 * 64 <= reads(3) < 1.5 * reads(1)
 
 
+@pytest.mark.slow
 def test_only_runs_that_see_the_same_batches_share(online):
     np.save("other.npy", np.load(BANK["path"]) + 1)
     taught = {"loss": "kd", "teacher": BANK}
@@ -115,6 +118,7 @@ def test_only_runs_that_see_the_same_batches_share(online):
     assert groups_of(small(), *(small(**each) for each in others)) == [[n] for n in range(1 + len(others))]
 
 
+@pytest.mark.slow
 def test_runs_that_cannot_share_are_trained_apart():
     summaries = framework.train_together({seed: tiny(seed=int(seed)) for seed in "01"})
     assert summaries["1"]["weights_sha256"] == framework.train(tiny(seed=1), "alone")["weights_sha256"]
@@ -122,6 +126,7 @@ def test_runs_that_cannot_share_are_trained_apart():
         framework.train_together({"a": tiny(), "./a": tiny(epochs=3)})
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_or_runs_out_of_patience_leaves_the_others_going():
     same = {"holdout": 16, "epochs": 4}
     still = {"patience": 1, "schedule": {"name": "constant", "learning_rate": 0}}
@@ -144,6 +149,7 @@ def assert_the_very_same(first, second):
         np.testing.assert_equal(saved(one), saved(other))
 
 
+@pytest.mark.slow
 def test_runs_that_were_saved_at_different_steps_resume_exactly():
     framework.train_together(whole := runs_in("whole", checkpoint_every_steps=1, keep_checkpoints=99))
     shutil.copytree("whole", "broken")
@@ -157,6 +163,7 @@ def test_runs_that_were_saved_at_different_steps_resume_exactly():
     assert_the_very_same(whole, broken)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_every_run_and_each_can_be_resumed_alone():
     stops = [5]
     acting_schedule("stopping", lambda step: step in stops and signal_self())
@@ -188,6 +195,7 @@ def test_a_killed_sweep_of_runs_that_train_together_resumes_exactly():
     assert "These 2 runs train together" in Path("whole/optimizer.name=nesterov/seed0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_shared_teacher_is_scored_on_each_runs_own_test_images(online):
     np.savez("other.npz", **DATA | {"x_test": DATA["x_test"][:7], "y_test": DATA["y_test"][:7]})
     configs = {"a": tiny(), "b": tiny(dataset={"name": "npz", "path": "other.npz"})}

@@ -34,6 +34,7 @@ def test_the_accuracy_is_logged_and_kept_and_the_scan_is_no_part_of_the_identity
     assert "teacher_accuracy" not in framework.train(unscanned, "other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("teacher", "causes"),
     [
@@ -55,6 +56,7 @@ def test_a_wrong_network_is_refused_with_its_cause_before_anything_is_written(te
     assert not Path("run/config.json").exists()
 
 
+@pytest.mark.slow
 def test_the_remedies_work():
     order = np.argsort(AS_TEXT).tolist()
     config = distilling(arrays(), stored(nearest_colour(AS_TEXT)), classes=order)
@@ -103,6 +105,7 @@ def test_a_sigmoid_that_cannot_be_left_out_is_refused():
         framework.check(distilling(arrays(), stored(keras.Model(model.input, keras.ops.sigmoid(model.output / 10)))))
 
 
+@pytest.mark.slow
 def test_names_that_differ_are_refused_and_a_list_settles_it():
     names = ["lion", *NAMES[1:]]
     config = distilling(folders(), stored(nearest_colour(), names=names))

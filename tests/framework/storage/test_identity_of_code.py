@@ -38,6 +38,7 @@ def experiment(**changes):
     return framework.Experiment(tiny(plugins=["mine/my_plugin.py"], schedule="mine") | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("top", "late", "rate", "helper"),
     [
@@ -152,6 +153,7 @@ def run_cell(cell):
     return framework.Experiment(tiny(schedule="mine"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 def test_whatever_a_notebook_cell_reads_counts(cell):
     first, again, other = (run_cell(cell % rate).identity for rate in (0.25, 0.25, 0.5))
@@ -169,6 +171,7 @@ def test_a_cells_comments_do_not_count_and_its_modules_do():
     assert run_cell(cell % "").identity.digest != before
 
 
+@pytest.mark.slow
 def test_a_cell_that_reads_what_cannot_be_copied_resumes():
     cell = "import threading\nh = threading.local()\nh.r = %s\ndef rate(): return h.r"
     framework.train(run_cell(cell % 0.1), "run", stop_at_step=1)
@@ -191,6 +194,7 @@ PLACES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reading", READINGS.values(), ids=READINGS)
 @pytest.mark.parametrize("place", PLACES)
 def test_what_a_plugin_reads_counts_whenever_it_reads_it(reading, place, monkeypatch):
@@ -213,6 +217,7 @@ def test_what_a_plugin_reads_counts_whenever_it_reads_it(reading, place, monkeyp
     assert train("0.1") == first and len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["augmentation", "mix", "optimizer", "teacher"])
 def test_what_is_read_while_the_step_is_traced_counts(kind, monkeypatch):
     gain = "float(os.environ['MY_GAIN'])"
@@ -334,6 +339,7 @@ def my_loss(*, scale=1.0):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edited",
     [
@@ -407,6 +413,7 @@ def afresh(**changes):
     return experiment(**changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("top", "rate"),
     [
@@ -445,6 +452,7 @@ def test_a_logger_and_the_environment_as_a_whole_do_not_count(monkeypatch):
         framework.train(afresh(), "run", stop_at_step=job)
 
 
+@pytest.mark.slow
 def test_a_network_may_move_with_its_class_names():
     framework.train(tiny(), "first")
     framework.train(tiny(model={"name": "keras", "path": "first/model.keras"}), "run", stop_at_step=1)
@@ -463,6 +471,7 @@ def scaled(*, scale=1.0):
 """
 
 
+@pytest.mark.slow
 def test_an_evaluator_may_come_and_go_but_not_change():
     def train(factor, **evaluators):
         write(mine__my_plugin=BASE, my_metric=METRIC.replace("FACTOR", factor))
@@ -475,6 +484,7 @@ def test_an_evaluator_may_come_and_go_but_not_change():
     assert train("2", scaled={})["scaled"] == 2 and train("2", scaled={"scale": 3})["scaled"] == 6
 
 
+@pytest.mark.slow
 def test_evaluating_a_workdir_refuses_another_init_from():
     for seed in (0, 1):
         framework.train(tiny(seed=seed), f"start{seed}")

@@ -100,6 +100,7 @@ def test_the_identity_changes_whenever_the_trained_weights_do(seed):
     assert len({weights for _, weights in weights_by_identity.values()}) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "key"), EDITS)
 def test_each_edit_differs_from_the_others_and_names_its_part(part, key):
     identities = []
@@ -111,6 +112,7 @@ def test_each_edit_differs_from_the_others_and_names_its_part(part, key):
         assert all(each.code_changes(identity) for each in identities[:number])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_after_edits_that_change_no_number():
     write()
     whole = framework.train(CONFIG, "whole")
@@ -202,6 +204,7 @@ def test_a_random_operation_with_state_in_an_earlier_run_is_the_same_operation_u
     assert first.operations == second.operations and first.integers != second.integers
 
 
+@pytest.mark.slow
 def test_the_identity_does_not_follow_the_hardware(monkeypatch):
     config = crd_look_sam(augmentation="crop_flip", mix="mixup")
     digest = framework.Experiment(config).identity.digest

@@ -44,6 +44,7 @@ def test_every_format_gives_the_same_record_back(output):
         np.testing.assert_allclose(back.model(images), record.model(images), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_runs_record_goes_with_its_files_and_banks_wherever_they_are_copied():
     images, labels = draw(96)
     np.savez("data.npz", x=images[..., ::-1] / 255, y=labels)
@@ -133,6 +134,7 @@ def scored_as(role, section, file):
     return framework.evaluate(config)["accuracy"] if role == "eval" else framework.check(config) and 1.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["teacher", "init_from", "eval", "predict"])
 @pytest.mark.parametrize("network", [bgr, lambda: nearest_colour(scale=1 / 127.5, offset=-1)], ids=["bgr", "unit"])
 def test_missing_preprocessing_is_refused_everywhere_with_a_command_that_mends_it(role, network):
