@@ -2,7 +2,7 @@
 
     python -m framework.main --config=experiments/quickstart.py
 
-It takes under a minute on two CPU cores. docs/results.md has the accuracy.
+It takes under a minute on two CPU cores. docs/experiments.md has the accuracy.
 """
 
 from ml_collections import ConfigDict

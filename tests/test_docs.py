@@ -1,6 +1,7 @@
 """The manual against the code."""
 
 import re
+import tomllib
 
 import pytest
 
@@ -41,6 +42,28 @@ def test_the_reference_is_current_and_declares_every_public_name():
     assert page == generate.api_page(), "run `make docs`"
     assert sorted(re.findall(r"^### `(\w+)`\n\n```python", page, re.MULTILINE)) == framework.__all__
     assert page.count("```python") == len(framework.__all__), "a name has more than its own declaration"
+
+
+def test_every_public_name_is_explained_on_a_written_page():
+    written = (page.read_text() for page in PAGES if page.name not in ("api.md", "plugin_reference.md", "CHANGELOG.md"))
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", " ".join(written), re.DOTALL))
+    assert not set(framework.__all__) - set(re.findall(r"\w+", code))
+
+
+def test_the_changelog_begins_with_the_packages_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
+def test_every_shipped_experiment_is_listed():
+    listed = set(re.findall(r"`(\w+\.py)`", (ROOT / "docs" / "experiments.md").read_text()))
+    assert listed == {file.name for file in ROOT.glob("experiments/[!_]*.py")}
+
+
+def test_the_messages_under_troubleshooting_are_the_products():
+    source = re.sub(r'"\n\s*f?"', "", "".join(file.read_text() for file in ROOT.glob("framework/**/*.py")))
+    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) == 10 and not [each for each in quoted if each.replace("no loss", "no {kind}") not in source]
 
 
 def test_the_architecture_page_names_every_part():

@@ -92,6 +92,7 @@ def test_the_teacher_is_exported_with_its_head_and_has_a_row_in_the_table(asked,
     tool("export", "--workdir=run", "--output=student.onnx")
     rows = list(csv.DictReader(io.StringIO(tool("report", "run", "student.onnx", "--format=csv"))))
     assert (rows[-1]["Network"], rows[-1]["Accuracy"]) == ("the teacher of run", "100.00")
+    assert "the teacher of run" not in tool("report", "run", "student.onnx", "teacher.keras")
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ MAX_NAMED_CLASSES, MAX_NUMBERED_CLASSES, MAX_NAME_LENGTH = 30, 12, 16
 def render_confusions(arms: list[Arm]) -> str:
     figures = "".join(_figure(arm) + mistakes_figure(arm) for arm in arms)
     return figures and (
-        "<h2>Confusion matrices and mistakes</h2><p>A row is a true class and a column a guess. A cell is its share of "
-        "the row in percent, at the last epoch, over the seeds that have a matrix.</p>"
+        "<h2>Confusion matrices and mistakes</h2><p>A row is a true class and a column a prediction. A cell is its "
+        "share of the row in percent, at the last epoch, over the seeds that have a matrix.</p>"
         f"<div class=figures>{figures}</div>"
     )
 

@@ -15,7 +15,7 @@ from framework import Experiment, InputError, RunFolder, StoredNetwork, internal
 from framework.internal import config_from_flags
 
 from ..exports.examples import Examples, pictures
-from ..exports.networks import facts_of, in_float
+from ..exports.networks import facts_of, in_float, keras_logits
 from ..runtimes import RUNTIMES, Runtime, open_export
 from .charts import Curve, chart, stroke
 from .formats import html_table
@@ -132,19 +132,26 @@ def _as_export(name: str, stored: StoredNetwork, ending: str, threads: int) -> D
 def _teachers_with_heads(
     sources: Sequence[str], overrides: dict[str, str], listed: Sequence[Deployed], ending: str, threads: int
 ) -> list[Deployed]:
-    """The first run's teacher, with its probe or its prompts, unless a network of its very size is `listed`."""
+    """The first run's teacher, with its probe or its prompts, unless it is `listed` already."""
     run = next(iter(_runs_among(sources)), None)
     if not run or not (run.config()["teacher"] or {}).get("sources"):
         return []
     try:
         teacher = internal.teacher_of(config_from_flags(str(run.config_file), overrides, for_training=False), run.path)
-        size = [facts_of(teacher)[key] for key in ("parameters", "macs")]
-        if any([each.facts[key] for key in ("parameters", "macs")] == size for each in listed):
+        if any(_computes_the_same(each, teacher) for each in listed):
             return []
         return [_as_export(f"the teacher of {run.path}", teacher, ending, threads)]
     except InputError as error:
         framework.log.warning("The teacher of %s gets no row: %s", run.path, error)
         return []
+
+
+def _computes_the_same(network: Deployed, teacher: StoredNetwork) -> bool:
+    facts, keys = facts_of(teacher), ("image_size", "channels", "outputs", "parameters")
+    if any(network.facts[key] != facts[key] for key in keys):
+        return False
+    pixels = pictures((*facts["image_size"], facts["channels"]), 2)
+    return np.allclose(network.runtime(pixels), keras_logits(teacher.model, pixels), rtol=1e-3, atol=1e-3)
 
 
 def _checked_examples(experiment: Experiment, network: Deployed) -> Examples:

@@ -118,7 +118,7 @@ def _difference(row: Row) -> str:
     if row.difference is None:
         return "baseline" if row.is_baseline else "-"
     interval = "" if row.difference_low is None else f" [{row.difference_low:+.2f}, {row.difference_high:+.2f}]"
-    return f"{row.difference:+.2f}{interval}" + (
+    return f"{row.difference:+z.2f}{interval}" + (
         f" ({row.paired_seeds} paired)" if row.paired_seeds != row.seeds else ""
     )
 

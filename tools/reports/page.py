@@ -17,7 +17,7 @@ PAGE_START = (
     '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 )
 STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1100px; margin: 2em auto;
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1400px; margin: 2em auto;
   padding: 0 1em; overflow-wrap: anywhere }
 section { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
@@ -26,8 +26,8 @@ th, td { padding: .35em .7em; text-align: right; white-space: nowrap; border-bot
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 10em }
 th, td:last-child { white-space: normal; overflow-wrap: normal }
 ul { list-style: none; padding: 0 } li svg { width: 28px; height: 10px; margin-right: .5em } small { color: #666 }
-.figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5em }
-figure { margin: 0; max-width: 560px } figcaption { font-weight: 600 } text { font-size: 12px; fill: #555 }
+.figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(460px, 100%), 1fr)); gap: 1.5em }
+figure { margin: 0; max-width: 600px } figcaption { font-weight: 600 } text { font-size: 12px; fill: #555 }
 .mistakes { display: grid; grid-template-columns: repeat(4, 1fr); gap: .6em; font-size: 12px; line-height: 1.25 }
 .mistakes img { width: 100%; margin-bottom: .2em } .mistakes img, .mistakes small { display: block }
 """
