@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 import framework
-from framework.internal import network_digest
+from framework import network_digest
 from tests.support import DATA, config_flag, refused, spawned, tiny
 
 USUAL = {"divisor": 255.0, "slope": 0.1, "pool": 2, "dilation": 1, "mean": 0.0, "cap": None, "skip": 0, "flip": 1}
