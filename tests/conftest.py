@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import random
 import sys
 
 import pytest
@@ -35,6 +36,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("STILLHOUSE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
+    random.seed(0)  # Keras draws a model's first weights from it.
     monkeypatch.setattr(registry, "_plugins", {kind: dict(table) for kind, table in registry._plugins.items()})
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield

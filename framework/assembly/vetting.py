@@ -86,15 +86,21 @@ class Sample:
             listed = f": {json.dumps(names, ensure_ascii=False)}" if len(names) <= MAX_LISTED_CLASSES else ""
             return f"To train a new classifier, set new_head=true. Otherwise list its classes in {file}{listed}"
 
-        if cause := self._misreading(0, advice, sees_images=not stored.is_ours):
+        if cause := self._misreading(0, advice, sees_images=not stored.is_ours, may_be_untrained=True):
             raise InputError(f"{title} scores {self.guesses[0].accuracy:.1%} on {len(self._rows)} images, {cause}")
 
-    def _misreading(self, number: int, advice: Callable[[np.ndarray], str] | None, sees_images: bool) -> str | None:
+    def _misreading(
+        self, number: int, advice: Callable[[np.ndarray], str] | None, sees_images: bool, may_be_untrained: bool = False
+    ) -> str | None:
         """Why a network's outputs, classes or pixels are not what they are taken for. `advice` is on its classes."""
         return (
             _wrong_values(self._logits[..., number])
             or (self._wrong_pixels(number) if sees_images else None)
-            or (_wrong_order(self.guesses[number], self._inference.dataset, advice) if advice else None)
+            or (
+                _wrong_order(self.guesses[number], self._inference.dataset, advice, may_be_untrained)
+                if advice
+                else None
+            )
         )
 
     def _wrong_pixels(self, number: int) -> str | None:
@@ -212,10 +218,15 @@ def _wrong_values(logits: np.ndarray) -> str | None:
     return None
 
 
-def _wrong_order(guesses: Predictions, dataset: Dataset, advice: Callable[[np.ndarray], str]) -> str | None:
+def _wrong_order(
+    guesses: Predictions, dataset: Dataset, advice: Callable[[np.ndarray], str], may_be_untrained: bool
+) -> str | None:
     if (order := guesses.order_as_text(dataset.class_names)) is not None:
         cause = "with the classes sorted as text (0, 1, 10, 11, 2, ...), as Keras and torchvision sort folders"
     elif (order := guesses.better_order()) is not None:
+        # Even random weights tell easy classes apart a little, so some order fits them better too.
+        if may_be_untrained and np.mean(guesses.top == order[guesses.labels]) < (1 + guesses.chance) / 2:
+            return None
         cause = "with its classes in another order. The likely cause is folders that were sorted as text, or renamed"
     else:
         return None

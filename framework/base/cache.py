@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .console import log
 from .errors import InputError
 from .files import atomic_folder, file_digest, local_path, writing
 from .locks import locked
@@ -77,6 +78,8 @@ class CacheEntry:
             return scratch
         with self.locked():
             if not self.is_whole():
+                if (self.folder / CHECKSUMS).exists():
+                    log.warning("%s is damaged, so it is made again.", self.folder)
                 with atomic_folder(self.folder) as partial:
                     build(partial)
                     files = [file for file in partial.rglob("*") if file.is_file()]

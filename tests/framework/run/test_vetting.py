@@ -141,3 +141,13 @@ def test_a_weak_teacher_of_many_classes_is_not_near_chance():
     assert not Predictions(
         np.where(np.arange(512) < 40, labels, (labels + 1 + np.arange(512) // 7) % 100), labels, 100
     ).is_near_chance
+
+
+def test_an_untrained_start_is_not_taken_for_one_with_other_classes():
+    """It tells four of the twelve colours apart, under the wrong numbers."""
+    model = nearest_colour([1, 2, 3, 0] * 3)
+    assert framework.check(tiny(dataset=arrays(), model="pretrained", init_from=stored(model)))["plan"]["steps"] == 24
+    with refused("another order"):
+        framework.check(
+            tiny(dataset=arrays(), model="pretrained", init_from=stored(nearest_colour([*range(1, 12), 0])))
+        )
