@@ -9,6 +9,7 @@ from .base.errors import Stopped as Stopped
 from .base.files import digest as digest
 from .base.files import file_digest as file_digest
 from .base.quiet import load_tensorflow as load_tensorflow
+from .base.torch import torch_python as torch_python
 from .config.experiment_files import load_config as load_config
 from .config.options import Count as Count
 from .config.options import Fraction as Fraction

@@ -20,7 +20,6 @@ from .base.text import class_name as class_name
 from .base.text import composed as composed
 from .base.text import read_class_names as read_class_names
 from .base.torch import torch_environment as torch_environment
-from .base.torch import torch_python as torch_python
 from .cli.commands import config_from_flags as config_from_flags
 from .cli.commands import run_command as run_command
 from .config.experiment_files import ExperimentFile as ExperimentFile

@@ -67,7 +67,7 @@ def main(photos, *names):
     for name in names or MODELS:
         model = framework.load_network(f"hf://{name}")
         with tempfile.TemporaryDirectory() as scratch:
-            words = [internal.torch_python(), "-c", IN_TORCH, name, f"{scratch}/theirs.npz", *files]
+            words = [framework.torch_python(), "-c", IN_TORCH, name, f"{scratch}/theirs.npz", *files]
             subprocess.run(words, check=True, capture_output=True)
             theirs = dict(np.load(f"{scratch}/theirs.npz"))
         # No batch has one image, for which stock Keras is very slow with AVX2 only.

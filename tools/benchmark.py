@@ -30,6 +30,7 @@ from typing import Any
 
 from absl import flags
 
+import framework
 from framework import InputError, internal
 from framework.internal import run_command, suggest
 
@@ -70,7 +71,7 @@ flags.DEFINE_string("images", None, "A folder of real JPEGs, for jpeg and gpu.",
 flags.DEFINE_list("models", [], f"{', '.join(speed.NETWORKS)}, or a hub model's OWNER/NAME.", flag_values=FLAGS)
 flags.DEFINE_list("experiments", list(gpu.RACES), "Which ones the suite gpu races.", flag_values=FLAGS)
 flags.DEFINE_enum("precision", "float32", ["float32", "bfloat16"], "For training.", flag_values=FLAGS)
-flags.DEFINE_string("torch_python", internal.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
+flags.DEFINE_string("torch_python", framework.torch_python(), "The Python that has PyTorch.", flag_values=FLAGS)
 
 
 def main(arguments: list[str], overrides: dict[str, str]) -> None:

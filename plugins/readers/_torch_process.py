@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from framework import InputError, StillhouseError, StoredNetwork, log
-from framework.internal import torch_python
+from framework import InputError, StillhouseError, StoredNetwork, log, torch_python
 
 from ._graphs.building import converted
 from ._graphs.operations import OPERATIONS

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework import InputError, internal
+from framework import InputError
 from plugins.readers._checkpoints import read_checkpoint
 from tests.plugins.test_pytorch_weights import OPTIONS, assert_is, state, written
 from tests.support import REFERENCE, ROOT, command, environment, mutations, refused
@@ -118,9 +118,9 @@ def test_a_head_behind_dropout_and_no_head():
 
 
 def in_torch(script):
-    if subprocess.run([internal.torch_python(), "-c", "import timm, transformers"], capture_output=True).returncode:
+    if subprocess.run([framework.torch_python(), "-c", "import timm, transformers"], capture_output=True).returncode:
         pytest.skip("it needs `make setup-torch`")
-    subprocess.run([internal.torch_python(), "-c", script], check=True, env=environment())
+    subprocess.run([framework.torch_python(), "-c", script], check=True, env=environment())
 
 
 SAVING = """
